@@ -1,0 +1,63 @@
+cmake_minimum_required(VERSION 3.25)
+
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+set(CMAKE_BUILD_TYPE Release CACHE STRING "Release, RelWithDebInfo or Debug")
+project(flashloss VERSION ${version} LANGUAGES CXX)
+
+# The environment gives the defaults. They are cached, so that an automatic re-run of CMake from
+# another shell builds the same thing.
+set(FLASHLOSS_CUDA "$ENV{FLASHLOSS_CUDA}" CACHE STRING "0 leaves out the CUDA library")
+set(TORCH_CUDA_ARCH_LIST "$ENV{TORCH_CUDA_ARCH_LIST}" CACHE STRING "Such as '8.0 9.0+PTX'")
+
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/tools/build_support)
+include(Toolchain)
+include(HostCode)
+
+set(generated ${PROJECT_BINARY_DIR}/generated)
+file(GLOB generator_sources CONFIGURE_DEPENDS tools/codegen/*.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS codegen.yaml ${generator_sources})
+run_with_torch(tools.codegen codegen.yaml --output ${generated})
+
+include_directories(native ${PROJECT_BINARY_DIR})
+add_link_options(LINKER:--no-undefined)
+# Importing torch has loaded every dependency by the time that these libraries are opened.
+set(CMAKE_SKIP_RPATH ON)
+
+# The CPU library: operators, autograd, the override and the CPU kernels.
+file(GLOB_RECURSE operator_sources CONFIGURE_DEPENDS
+     native/ops/*.cpp native/autograd/*.cpp native/override/*.cpp)
+file(GLOB generated_operator_sources ${generated}/*.cpp)
+add_host_objects(operators ${operator_sources} ${generated_operator_sources})
+target_precompile_headers(operators PRIVATE
+    <ATen/ATen.h> <ATen/TensorIterator.h> <torch/csrc/autograd/custom_function.h> <torch/library.h>)
+
+file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS native/cpu/*.cpp ${generated}/cpu/*.cpp)
+# The linker keeps the first copy of an inline function, so the most portable objects go first.
+add_library(flashloss_cpu SHARED $<TARGET_OBJECTS:operators>)
+foreach(capability IN LISTS CPU_CAPABILITIES)
+  add_cpu_kernel_objects(cpu_${capability} ${capability} ${cpu_sources})
+  target_sources(flashloss_cpu PRIVATE $<TARGET_OBJECTS:cpu_${capability}>)
+endforeach()
+target_link_libraries(flashloss_cpu PUBLIC ${TORCH_CPU_LIBRARIES})
+install(TARGETS flashloss_cpu DESTINATION flashloss/lib)
+
+# The CUDA library: launchers that know ATen, over kernels that do not.
+if(NVCC)
+  include(DeviceCode)
+  file(GLOB_RECURSE launcher_sources CONFIGURE_DEPENDS native/cuda/*.cpp ${generated}/cuda/*.cpp)
+  add_host_objects(cuda_launchers ${launcher_sources})
+  target_precompile_headers(cuda_launchers REUSE_FROM operators)
+  target_include_directories(cuda_launchers SYSTEM PRIVATE
+      ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${TORCH_CUDA_INCLUDE_DIRS})
+
+  file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS native/cuda/*.cu ${generated}/cuda/*.cu)
+  add_device_objects(cuda_kernels ${kernel_sources})
+
+  add_library(flashloss_cuda SHARED $<TARGET_OBJECTS:cuda_launchers> $<TARGET_OBJECTS:cuda_kernels>)
+  set_target_properties(flashloss_cuda PROPERTIES LINKER_LANGUAGE CXX)
+  target_link_libraries(flashloss_cuda PRIVATE flashloss_cpu ${TORCH_CUDA_LIBRARIES})
+  install(TARGETS flashloss_cuda DESTINATION flashloss/lib)
+endif()
+
+install(FILES ${PROJECT_BINARY_DIR}/build_info.json DESTINATION flashloss/lib)

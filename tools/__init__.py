@@ -1,0 +1,1 @@
+"""Build-time code. This file keeps an installed package named tools from shadowing it."""

@@ -1,0 +1,22 @@
+# How CUDA kernels are compiled.
+
+set(CMAKE_CUDA_COMPILER ${NVCC})
+set(CMAKE_CUDA_ARCHITECTURES ${CUDA_ARCHITECTURES})
+# We link the runtime that torch has loaded, by its path.
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+# pip's nvcc looks for its libraries in lib64, and pip puts them in lib.
+cmake_path(GET NVCC PARENT_PATH nvcc_folder)
+set(CMAKE_CUDA_FLAGS_INIT "-L\"${nvcc_folder}/../lib\"")
+enable_language(CUDA)
+
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+
+function(add_device_objects name)
+  add_library(${name} OBJECT ${ARGN})
+  target_compile_options(${name} PRIVATE
+      --fmad=false # One formula gives the same bits wherever it is inlined.
+      --expt-relaxed-constexpr
+      -UNDEBUG # Device assertions report bad targets, in every build.
+      -Xfatbin=-compress-all)
+endfunction()

@@ -1,0 +1,33 @@
+# How C++ that includes ATen is compiled.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# The instruction sets that ATen itself compiles each capability for.
+set(AVX2_FLAGS -mavx2 -mfma -mf16c
+    -mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store)
+set(AVX512_FLAGS -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
+
+function(add_host_objects name)
+  add_library(${name} OBJECT ${ARGN})
+  target_include_directories(${name} SYSTEM PRIVATE ${TORCH_INCLUDE_DIRS})
+  target_compile_options(${name} PRIVATE
+      -Wall
+      -fopenmp # Without it at::parallel_for is silently serial.
+      -ffp-contract=off # One formula gives the same bits wherever it is inlined.
+      -fno-math-errno -fno-trapping-math -fno-semantic-interposition
+      -fpch-preprocess) # ccache needs it to see a precompiled header.
+  if(AVX512 IN_LIST CPU_CAPABILITIES)
+    target_compile_definitions(${name} PRIVATE FLASHLOSS_HAVE_AVX=1)
+  endif()
+endfunction()
+
+function(add_cpu_kernel_objects name capability)
+  add_host_objects(${name} ${ARGN})
+  target_compile_definitions(${name} PRIVATE
+      CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
+  target_compile_options(${name} PRIVATE ${${capability}_FLAGS})
+endfunction()
