@@ -61,3 +61,13 @@ if(NVCC)
 endif()
 
 install(FILES ${PROJECT_BINARY_DIR}/build_info.json DESTINATION flashloss/lib)
+
+# Without pip, nothing else tells torch of the entry point that reads FLASHLOSS_ENABLE.
+if(NOT SKBUILD)
+  set(metadata ${PROJECT_BINARY_DIR}/flashloss.egg-info)
+  file(STRINGS pyproject.toml entry_point REGEX "^flashloss = ")
+  string(REPLACE "\"" "" entry_point "${entry_point}")
+  file(WRITE ${metadata}/entry_points.txt "[torch.backends]\n${entry_point}\n")
+  file(WRITE ${metadata}/PKG-INFO "Metadata-Version: 2.1\nName: flashloss\nVersion: ${version}\n")
+  install(DIRECTORY ${metadata} DESTINATION .)
+endif()

@@ -29,7 +29,8 @@ def _load() -> BuildInfo:
     if not record.is_file():
         raise ImportError(f"flashloss has no compiled libraries in {_FOLDER}: {_CURE}")
     fields = json.loads(record.read_text())
-    info = BuildInfo(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
+    fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+    info = BuildInfo(**fields)
     # Checked first: under another torch, loading can crash instead of failing.
     if info.torch_version != str(torch.__version__):
         raise ImportError(
