@@ -9,12 +9,10 @@ cmake_path(GET NVCC PARENT_PATH nvcc_folder)
 set(CMAKE_CUDA_FLAGS_INIT "-L\"${nvcc_folder}/../lib\"")
 enable_language(CUDA)
 
-set(CMAKE_CUDA_STANDARD 20)
-set(CMAKE_CUDA_STANDARD_REQUIRED ON)
-
 function(add_device_objects name)
   add_library(${name} OBJECT ${ARGN})
   target_compile_options(${name} PRIVATE
+      -std=c++20 # CMAKE_CUDA_STANDARD knows 20 only from CMake 3.25.2.
       --fmad=false # One formula gives the same bits wherever it is inlined.
       --expt-relaxed-constexpr
       -UNDEBUG # Device assertions report bad targets, in every build.
