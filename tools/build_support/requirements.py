@@ -25,8 +25,9 @@ def _torch_versions() -> tuple[str, str | None]:
 def get_requires_for_dynamic_metadata(settings: Mapping[str, Any]) -> list[str]:
     wants_cuda = cuda.is_wanted(os.environ.get("FLASHLOSS_CUDA", ""))
     if not user_torch.expose():
-        # torch pins cuda-toolkit, so asking for both together gives the matching compiler.
-        return [f"torch>={OLDEST_TORCH}", *([PIP_NVCC] if wants_cuda else [])]
+        # torch pins cuda-toolkit, so asking for both together gives the matching compiler. The
+        # `==` makes pip settle torch first; otherwise it may trade torch down to suit a newer nvcc.
+        return [f"torch>={OLDEST_TORCH},==2.*", *([PIP_NVCC] if wants_cuda else [])]
     _, torch_cuda = _torch_versions()
     if wants_cuda and torch_cuda and cuda.find_nvcc(torch_cuda) is None:
         return [f"{PIP_NVCC}=={torch_cuda}.*"]
