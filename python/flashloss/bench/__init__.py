@@ -1,0 +1,1 @@
+"""The benchmark behind `python -m flashloss.bench`. Its modules are private."""

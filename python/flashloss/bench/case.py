@@ -1,0 +1,44 @@
+"""A case: a workload, how it is timed, and what it should reach."""
+
+from dataclasses import dataclass
+
+from .workloads.base import Workload
+
+FLOOR = "floor"
+OURS = "flashloss"
+PEERS = ("compile", "liger", "quack")
+LIBRARIES = ("stock", *PEERS, OURS)
+
+
+def library_of(contender: str) -> str:
+    return contender.split()[0]
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """The time for which the device is busy, whatever the host does in between."""
+
+    steps: int = 10
+
+
+@dataclass(frozen=True)
+class WallTime:
+    """The median over rounds, each a run of steps between two synchronisations."""
+
+    steps: int
+    rounds: int
+    interleaved: bool = True  # contenders take turns, so that drift in the clocks hits all alike
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    group: str
+    workload: Workload
+    clock: KernelTime | WallTime | None = KernelTime()  # None: only check the result
+    baseline: str = FLOOR  # times are divided by the memory floor, or by this contender's
+    target: float | str | None = None  # the highest good ratio, or the contender to match
+    target_bytes: int | None = None  # the highest good peak above the inputs
+    libraries: tuple[str, ...] = LIBRARIES
+    device: str | None = None  # where it runs, if not on the device of the run
+    tokens: int | None = None  # per step, where throughput is reported

@@ -1,0 +1,159 @@
+"""Every case with its target. The targets are for an H100 80GB at full size."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from .case import OURS, Case, WallTime
+from .workloads.base import DTYPE_NAMES, Workload
+from .workloads.cross_entropy import CrossEntropy, LossWithGradient
+from .workloads.hugging_face import CausalLmLoss, TrainingStep
+from .workloads.linear import BARE_GEMMS, LinearCrossEntropy
+from .workloads.simple_losses import Bce, BceWithLogits, Nll, SoftMargin
+
+_BF16, _FP32 = torch.bfloat16, torch.float32
+_POINTWISE: dict[str, Callable[..., Workload]] = {
+    "bce": Bce,
+    "bce-logits": BceWithLogits,
+    "soft-margin": SoftMargin,
+}
+_GIB = 2**30
+
+
+class Catalog:
+    """The cases, with every dimension divided by `shrink`."""
+
+    def __init__(self, shrink: int = 1) -> None:
+        self._shrink = shrink
+
+    def cases(self) -> list[Case]:
+        return [
+            *self._forward_and_backward(),
+            *self._forward_only(),
+            *self._variants(),
+            *self._primitive(),
+            *self._small(),
+            *self._cpu(),
+            *self._linear(),
+            *self._hugging_face(),
+            *self._accuracy(),
+        ]
+
+    def _shape(self, *sizes: int) -> tuple[int, ...]:
+        return tuple(max(size // self._shrink, min(size, 8)) for size in sizes)
+
+    def _ce(self, *sizes: int, dtype: torch.dtype = _BF16, **options: Any) -> CrossEntropy:
+        return CrossEntropy(self._shape(*sizes), dtype, **options)
+
+    def _linear_ce(self, *sizes: int, **options: Any) -> LinearCrossEntropy:
+        tokens, hidden, vocabulary = self._shape(*sizes)
+        return LinearCrossEntropy(tokens, hidden, vocabulary, **options)
+
+    def _dense_rows(self) -> list[tuple[str, CrossEntropy, float]]:
+        return [
+            ("128k", self._ce(8192, 128256), 1.10),
+            ("32k", self._ce(16384, 32000), 1.10),
+            ("50k", self._ce(8192, 50257), 1.12),
+            ("262k", self._ce(4096, 262144), 1.18),
+            ("128k-fp32", self._ce(4096, 128256, dtype=_FP32), 1.15),
+        ]
+
+    def _forward_and_backward(self) -> Iterator[Case]:
+        rows: list[tuple[str, Workload, float]] = [
+            *((f"ce-{name}", workload, target) for name, workload, target in self._dense_rows()),
+            ("ce-ignored", self._ce(8192, 128256, ignored_share=0.75), 1.10),
+            ("ce-smoothing", self._ce(8192, 32000, smoothing=0.1), 1.12),
+            ("ce-1000", self._ce(262144, 1000), 1.15),
+            ("ce-10", self._ce(4194304, 10, dtype=_FP32), 1.35),
+            ("ce-pixels", self._ce(16, 19, 512, 1024), 1.35),
+            ("ce-channels-last", self._ce(16, 19, 512, 1024, channels_last=True), 1.35),
+            ("ce-probabilities", self._ce(65536, 1000, probabilities=True), 1.20),
+            ("nll", Nll(self._shape(1048576, 128), _FP32), 1.12),
+        ]
+        for name, loss in _POINTWISE.items():
+            rows.append((f"{name}-fp32", loss(self._shape(2**26), _FP32), 1.02))
+            rows.append((f"{name}-bf16", loss(self._shape(2**26), _BF16), 1.10))
+        for name, workload, target in rows:
+            yield Case(name, "losses", workload, target=target)
+
+    def _forward_only(self) -> Iterator[Case]:
+        for name, shape, target in [
+            ("128k", (8192, 128256), 1.00),
+            ("50k", (8192, 50257), 1.04),
+            ("1000", (262144, 1000), 1.05),
+        ]:
+            workload = self._ce(*shape, backward=False)
+            yield Case(f"forward-{name}", "forward", workload, target=target)
+
+    def _variants(self) -> Iterator[Case]:
+        plain = self._ce(8192, 128256)
+        changing = (0.5, 0.625, 0.75, 0.875, 1.125, 1.25, 1.5)
+        for name, workload, target in [
+            ("upstream-steady", replace(plain, upstream=(0.125,)), 1.12),
+            ("upstream-changing", replace(plain, upstream=changing), 1.58),
+            ("reduction-none", replace(plain, reduction="none"), 1.58),
+            ("all-options", replace(plain, softcap=30.0, z_loss=1e-4, smoothing=0.1), 1.30),
+        ]:
+            yield Case(name, "variants", workload, target=target)
+        yield Case("peak-memory", "memory", plain, target_bytes=int(1.01 * plain.input_bytes))
+
+    def _primitive(self) -> Iterator[Case]:
+        calls = {
+            name: LossWithGradient(workload.shape, workload.dtype, reduction="sum")
+            for name, workload, _ in self._dense_rows()
+        }
+        calls["in-place"] = replace(calls["128k"], in_place=True)
+        for name, call in calls.items():
+            yield Case(f"primitive-{name}", "primitive", call, target="quack")
+
+    def _small(self) -> Iterator[Case]:
+        clock = WallTime(steps=max(100 // self._shrink, 1), rounds=15)
+        for name, backward in [("small-forward", False), ("small-step", True)]:
+            workload = self._ce(256, 1000, dtype=_FP32, backward=backward)
+            yield Case(name, "small", workload, clock, baseline="stock", target=0.9)
+
+    def _cpu(self) -> Iterator[Case]:
+        for name, workload in [
+            ("cpu-32k-fp32", self._ce(512, 32000, dtype=_FP32)),
+            ("cpu-32k-bf16", self._ce(512, 32000)),
+            ("cpu-1000", self._ce(4096, 1000, dtype=_FP32)),
+            ("cpu-10", self._ce(262144, 10, dtype=_FP32)),
+        ]:
+            clock = WallTime(steps=1, rounds=7)
+            yield Case(
+                name, "cpu", workload, clock, "stock", 1.0, libraries=("stock", OURS), device="cpu"
+            )
+
+    def _linear(self) -> Iterator[Case]:
+        case = partial(Case, group="linear", clock=WallTime(steps=1, rounds=7), baseline=BARE_GEMMS)
+        large, narrow = self._linear_ce(16384, 4096, 128256), self._linear_ce(32768, 768, 50304)
+        yield case("linear-128k", workload=large, target=1.07, target_bytes=int(3.2 * _GIB))
+        yield case("linear-ignored", workload=replace(large, ignored_share=0.75), target=1.20)
+        yield case("linear-50k", workload=narrow, target=1.27, target_bytes=int(0.7 * _GIB))
+
+    def _hugging_face(self) -> Iterator[Case]:
+        yield Case("hf-loss", "hugging-face", CausalLmLoss(self._shape(16, 512, 128256), _BF16))
+        batch, sequence, hidden, vocabulary = self._shape(4, 2048, 2048, 128256)
+        llama = TrainingStep(batch, sequence, max(16 // self._shrink, 1), hidden, vocabulary)
+        clock = WallTime(steps=1, rounds=5, interleaved=False)  # five models would not fit at once
+        yield Case("llama-1b", "model", llama, clock, baseline="stock", tokens=batch * sequence)
+
+    def _accuracy(self) -> Iterator[Case]:
+        case = partial(Case, group="accuracy", clock=None, libraries=("stock", OURS))
+        for dtype, dtype_name in DTYPE_NAMES.items():
+            # A loss scale, as in any float16 training; without it the gradient underflows.
+            common: dict[str, Any] = {"dtype": dtype, "upstream": (1024.0,)}
+            workloads: dict[str, Workload] = {
+                "ce": self._ce(256, 50257, **common),
+                "ce-smoothing": self._ce(256, 32000, smoothing=0.1, **common),
+                "ce-probabilities": self._ce(4096, 1000, probabilities=True, **common),
+                "ce-pixels": self._ce(4, 19, 128, 256, **common),
+                "nll": Nll(self._shape(32768, 128), **common),
+                **{name: loss(self._shape(2**20), **common) for name, loss in _POINTWISE.items()},
+            }
+            for name, workload in workloads.items():
+                yield case(f"accuracy-{name}-{dtype_name}", workload=workload)
+        yield case("accuracy-linear-bf16", workload=self._linear_ce(8192, 768, 50304))

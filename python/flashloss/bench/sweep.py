@@ -1,0 +1,42 @@
+"""A grid of cross-entropy shapes, on which the override is compared with stock."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from .case import OURS, Case, KernelTime, WallTime
+from .workloads.base import DTYPE_NAMES
+from .workloads.cross_entropy import CrossEntropy
+
+CLASS_COUNTS = (2, 3, 10, 19, 64, 255, 1000, 4099, 32000, 50257, 128256, 262144, 2**20 - 1, 2**20)
+ROW_COUNTS = (1, 16, 256, 4096, 2**16, 2**22)
+# Row sizes in bytes at which the CUDA launchers change their strategy.
+THRESHOLDS = (320, 2048, 16384, 65536, 819200)
+_SLOWEST_GOOD_RATIO = 1.05
+
+
+def sweep_cases(
+    class_counts: Sequence[int],
+    thresholds: Sequence[int],
+    row_counts: Sequence[int],
+    max_bytes: int,
+    backward: bool,
+    wall_time: bool,
+) -> Iterator[Case]:
+    """Row counts whose logits would pass `max_bytes` are cut down to fit."""
+    clock = WallTime(steps=5, rounds=5) if wall_time else KernelTime(steps=5)
+    prefix = "sweep" + ("" if backward else "-forward") + ("-wall" if wall_time else "")
+    for dtype in (torch.bfloat16, torch.float32):
+        edges = [size // dtype.itemsize + side for size in thresholds for side in (0, 1)]
+        for classes in sorted({*class_counts, *edges} - {0}):
+            most_rows = max_bytes // (classes * dtype.itemsize)
+            for rows in sorted({min(rows, most_rows) for rows in row_counts} - {0}):
+                yield Case(
+                    f"{prefix}-{DTYPE_NAMES[dtype]}-{rows}x{classes}",
+                    "sweep",
+                    CrossEntropy((rows, classes), dtype, backward),
+                    clock,
+                    baseline="stock",
+                    target=_SLOWEST_GOOD_RATIO,
+                    libraries=("stock", OURS),
+                )

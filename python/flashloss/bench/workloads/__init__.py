@@ -1,0 +1,1 @@
+"""What the benchmark runs: each workload knows its inputs, contenders and exact result."""
