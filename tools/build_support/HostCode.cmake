@@ -1,6 +1,5 @@
 # How C++ that includes ATen is compiled.
 
-set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
@@ -11,7 +10,7 @@ set(AVX512_FLAGS -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
 
 function(add_host_objects name)
   add_library(${name} OBJECT ${ARGN})
-  target_compile_features(${name} PRIVATE cxx_std_20)
+  set_target_properties(${name} PROPERTIES CXX_STANDARD 20 CXX_EXTENSIONS OFF)
   target_include_directories(${name} SYSTEM PRIVATE ${TORCH_INCLUDE_DIRS})
   target_compile_options(${name} PRIVATE
       -Wall
