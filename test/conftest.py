@@ -1,0 +1,61 @@
+"""Fixtures and options that the whole suite shares."""
+
+import sys
+
+import pytest
+import torch
+
+DEVICES = ("cpu", "cuda")
+SETTINGS = ("one_pass_gradient", "check_targets", "skip_ignored_tokens", "one_pass_min_bytes")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--draws", type=int, default=2000, help="problems that the differential test draws"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "large: needs over 10 GiB of GPU memory")
+
+
+@pytest.fixture
+def cuda():
+    """The device of a test that has no meaning on a CPU."""
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    return "cuda"
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    """Runs the test on "cpu" and on "cuda"."""
+    return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture
+def override(device):
+    """Turns the override on for `device`, with its counters at zero."""
+    import flashloss
+
+    flashloss.enable(device)
+    flashloss.reset_stats()
+
+
+@pytest.fixture(autouse=True)
+def isolated_state():
+    """Seeds torch, and undoes what a test did to the process-wide switches."""
+    torch.manual_seed(0)
+    # The tests of the build tools run without the library.
+    if "flashloss" not in sys.modules:
+        yield
+        return
+    ops = torch.ops.flashloss
+    switches = {device: ops._is_enabled(device) for device in DEVICES}
+    settings = {name: ops._get_setting(name) for name in SETTINGS}
+    yield
+    for device, enabled in switches.items():
+        if ops._is_enabled(device) != enabled:
+            ops._set_enabled(device, enabled)
+    for name, value in settings.items():
+        ops._set_setting(name, value)
