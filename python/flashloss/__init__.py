@@ -1,0 +1,41 @@
+"""PyTorch's losses at GPU memory speed."""
+
+import _flashloss_autoload
+
+from . import nn
+from ._functional import (
+    CrossEntropyStats,
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    linear_cross_entropy,
+    nll_loss,
+    soft_margin_loss,
+)
+from ._library import build_info
+from ._override import disable, enable, enabled, is_enabled, reset_stats, stats
+from ._settings import configure, settings
+
+__version__ = build_info().version
+
+__all__ = [
+    "CrossEntropyStats",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "build_info",
+    "configure",
+    "cross_entropy",
+    "disable",
+    "enable",
+    "enabled",
+    "is_enabled",
+    "linear_cross_entropy",
+    "nll_loss",
+    "nn",
+    "reset_stats",
+    "settings",
+    "soft_margin_loss",
+    "stats",
+]
+
+_flashloss_autoload.enable_from_environment()

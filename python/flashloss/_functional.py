@@ -1,0 +1,264 @@
+"""The losses as functions. Checks, autograd and arithmetic are all in `torch.ops.flashloss`."""
+
+from typing import Literal, NamedTuple, TypedDict, overload
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from . import _library  # noqa: F401  (registers the operators)
+
+_ops = torch.ops.flashloss
+
+
+class CrossEntropyStats(NamedTuple):
+    """The loss, and four values for each sample. All but `argmax` are differentiable.
+
+    The four describe the logits after scale, softcap and temperature, and no weight or smoothing
+    changes them. For an ignored sample they are 0, and `argmax` is -1.
+    """
+
+    loss: Tensor
+    logprob: Tensor
+    """The log-probability of the target."""
+    lse: Tensor
+    """The log-sum-exp of the logits."""
+    entropy: Tensor
+    argmax: Tensor
+
+
+class LossOptions(TypedDict, total=False):
+    """The keywords of every form of cross entropy, named once for the overloads."""
+
+    ignore_index: int
+    reduction: str
+    label_smoothing: float
+    logit_scale: float
+    softcap: float | None
+    temperature: float
+    z_loss: float
+    sample_weight: Tensor | None
+    normalizer: Tensor | float | None
+
+
+class CrossEntropyOptions(LossOptions, total=False):
+    dim: int | None
+    partial_lse: Tensor | None
+    inplace_backward: bool
+
+
+class LinearOptions(LossOptions, total=False):
+    linear_bias: Tensor | None
+    chunk_size: int | None
+    weight: Tensor | None
+
+
+def normalizer_tensor(normalizer: Tensor | float | None, input: Tensor) -> Tensor | None:
+    if normalizer is None or isinstance(normalizer, Tensor):
+        return normalizer
+    # Unlike torch.tensor, this copies nothing from the host, so a CUDA graph can capture it.
+    return torch.full((), normalizer, dtype=torch.float64, device=input.device)
+
+
+@overload
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = ...,
+    *,
+    return_stats: Literal[False] = ...,
+    **options: Unpack[CrossEntropyOptions],
+) -> Tensor: ...
+@overload
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = ...,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[CrossEntropyOptions],
+) -> CrossEntropyStats: ...
+@overload
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = ...,
+    *,
+    return_stats: bool,
+    **options: Unpack[CrossEntropyOptions],
+) -> Tensor | CrossEntropyStats: ...
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    dim: int | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    z_loss: float = 0.0,
+    sample_weight: Tensor | None = None,
+    normalizer: Tensor | float | None = None,
+    partial_lse: Tensor | None = None,
+    inplace_backward: bool = False,
+    return_stats: bool = False,
+) -> Tensor | CrossEntropyStats:
+    """`F.cross_entropy` of `softcap * tanh(input * logit_scale / softcap) / temperature`.
+
+    The result is float32 for 16-bit input. Arguments not listed are as in `F.cross_entropy`.
+
+    Args:
+        input: Logits, with any strides.
+        target: Class indices (int64, int32 or uint8), or probabilities in the shape of `input`.
+        dim: The class dimension. None means 1, or 0 for a single sample.
+        logit_scale: Multiplies the logits before the softcap.
+        softcap: The bound of the scaled logits. None leaves them unbounded.
+        temperature: Divides the logits after the softcap.
+        z_loss: Adds `z_loss * logsumexp**2` to each kept sample's loss, without class weights.
+        sample_weight: Multiplies each sample's loss, and leaves the divisor of "mean" alone. It
+            broadcasts to the samples.
+        normalizer: A number or 0-dim tensor that replaces the divisor of "mean".
+        partial_lse: Shape (*samples, K): the log-sum-exps of K slices that make up each row, taken
+            after scale, softcap and temperature. It spares the forward from reading the row.
+        inplace_backward: Lets the gradient take the memory of `input` if nothing else holds it.
+        return_stats: Returns `CrossEntropyStats` instead of the loss. Needs class indices.
+    """
+    operator = _ops.cross_entropy_with_stats if return_stats else _ops.cross_entropy
+    result = operator.default(
+        input,
+        target,
+        weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        temperature=temperature,
+        z_loss=z_loss,
+        sample_weight=sample_weight,
+        normalizer=normalizer_tensor(normalizer, input),
+        dim=dim,
+        partial_lse=partial_lse,
+        inplace_backward=inplace_backward,
+    )
+    return CrossEntropyStats(*result) if return_stats else result
+
+
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    return_stats: Literal[False] = ...,
+    **options: Unpack[LinearOptions],
+) -> Tensor: ...
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[LinearOptions],
+) -> CrossEntropyStats: ...
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    return_stats: bool,
+    **options: Unpack[LinearOptions],
+) -> Tensor | CrossEntropyStats: ...
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    chunk_size: int | None = None,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    z_loss: float = 0.0,
+    sample_weight: Tensor | None = None,
+    normalizer: Tensor | float | None = None,
+    return_stats: bool = False,
+) -> Tensor | CrossEntropyStats:
+    """`cross_entropy` of `F.linear(input, linear_weight, linear_bias)`, a chunk at a time.
+
+    The whole logits never exist. Arguments not listed are as in `cross_entropy`.
+
+    Args:
+        input: Shape (*tokens, hidden).
+        linear_weight: Shape (classes, hidden).
+        target: Class indices of shape (*tokens).
+        linear_bias: Shape (classes,).
+        chunk_size: How many tokens' logits exist at once. None chooses from the shapes.
+    """
+    operator = _ops.linear_cross_entropy_with_stats if return_stats else _ops.linear_cross_entropy
+    result = operator.default(
+        input,
+        linear_weight,
+        target,
+        linear_bias=linear_bias,
+        chunk_size=chunk_size,
+        weight=weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        temperature=temperature,
+        z_loss=z_loss,
+        sample_weight=sample_weight,
+        normalizer=normalizer_tensor(normalizer, input),
+    )
+    return CrossEntropyStats(*result) if return_stats else result
+
+
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Tensor:
+    """`F.nll_loss`, in float32 for 16-bit input. Targets may be int64, int32 or uint8."""
+    return _ops.nll_loss.default(input, target, weight, ignore_index, reduction)
+
+
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "mean"
+) -> Tensor:
+    """`F.binary_cross_entropy`, in float32 for 16-bit input. Labels may be integers or bools."""
+    return _ops.binary_cross_entropy.default(input, target, weight, reduction)
+
+
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    """`F.binary_cross_entropy_with_logits`, in float32 for 16-bit input.
+
+    Labels may be integers or bools.
+    """
+    return _ops.binary_cross_entropy_with_logits.default(
+        input, target, weight, reduction, pos_weight
+    )
+
+
+def soft_margin_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+    """`F.soft_margin_loss`, in float32 for 16-bit input. Labels may be integers."""
+    return _ops.soft_margin_loss.default(input, target, reduction)

@@ -1,0 +1,194 @@
+"""The losses as modules. Each takes the arguments of the function that it is named after.
+
+Options are plain attributes and class weights are buffers, as in `torch.nn`. Arguments that change
+with the batch go to `forward`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _functional
+from ._functional import CrossEntropyStats
+
+__all__ = [
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "CrossEntropyLoss",
+    "LinearCrossEntropyLoss",
+    "NLLLoss",
+    "SoftMarginLoss",
+]
+
+
+class _Loss(torch.nn.Module):
+    """Keeps keyword arguments for a loss function as buffers and attributes."""
+
+    def __init__(self, buffers: dict[str, Tensor | None], **options: Any) -> None:
+        super().__init__()
+        for name, tensor in buffers.items():
+            self.register_buffer(name, tensor)
+        for name, value in options.items():
+            setattr(self, name, value)
+        self._buffer_names = tuple(buffers)
+        self._option_names = tuple(options)
+
+    def _keywords(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._buffer_names + self._option_names}
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._option_names)
+
+
+class CrossEntropyLoss(_Loss):
+    """`flashloss.cross_entropy` as a module."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        dim: int | None = None,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        temperature: float = 1.0,
+        z_loss: float = 0.0,
+        inplace_backward: bool = False,
+        return_stats: bool = False,
+    ) -> None:
+        super().__init__(
+            {"weight": weight},
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            dim=dim,
+            logit_scale=logit_scale,
+            softcap=softcap,
+            temperature=temperature,
+            z_loss=z_loss,
+            inplace_backward=inplace_backward,
+            return_stats=return_stats,
+        )
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Tensor,
+        *,
+        sample_weight: Tensor | None = None,
+        normalizer: Tensor | float | None = None,
+        partial_lse: Tensor | None = None,
+    ) -> Tensor | CrossEntropyStats:
+        return _functional.cross_entropy(
+            input,
+            target,
+            sample_weight=sample_weight,
+            normalizer=normalizer,
+            partial_lse=partial_lse,
+            **self._keywords(),
+        )
+
+
+class LinearCrossEntropyLoss(_Loss):
+    """`flashloss.linear_cross_entropy` as a module.
+
+    The head's parameters stay with the model, which may tie them, and are passed to `forward`.
+    `weight` holds class weights.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        chunk_size: int | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        temperature: float = 1.0,
+        z_loss: float = 0.0,
+        return_stats: bool = False,
+    ) -> None:
+        super().__init__(
+            {"weight": weight},
+            chunk_size=chunk_size,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            logit_scale=logit_scale,
+            softcap=softcap,
+            temperature=temperature,
+            z_loss=z_loss,
+            return_stats=return_stats,
+        )
+
+    def forward(
+        self,
+        input: Tensor,
+        linear_weight: Tensor,
+        target: Tensor,
+        *,
+        linear_bias: Tensor | None = None,
+        sample_weight: Tensor | None = None,
+        normalizer: Tensor | float | None = None,
+    ) -> Tensor | CrossEntropyStats:
+        return _functional.linear_cross_entropy(
+            input,
+            linear_weight,
+            target,
+            linear_bias=linear_bias,
+            sample_weight=sample_weight,
+            normalizer=normalizer,
+            **self._keywords(),
+        )
+
+
+class NLLLoss(_Loss):
+    """`flashloss.nll_loss` as a module."""
+
+    def __init__(
+        self, weight: Tensor | None = None, ignore_index: int = -100, reduction: str = "mean"
+    ) -> None:
+        super().__init__({"weight": weight}, ignore_index=ignore_index, reduction=reduction)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return _functional.nll_loss(input, target, **self._keywords())
+
+
+class BCELoss(_Loss):
+    """`flashloss.binary_cross_entropy` as a module."""
+
+    def __init__(self, weight: Tensor | None = None, reduction: str = "mean") -> None:
+        super().__init__({"weight": weight}, reduction=reduction)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return _functional.binary_cross_entropy(input, target, **self._keywords())
+
+
+class BCEWithLogitsLoss(_Loss):
+    """`flashloss.binary_cross_entropy_with_logits` as a module."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        reduction: str = "mean",
+        pos_weight: Tensor | None = None,
+    ) -> None:
+        super().__init__({"weight": weight, "pos_weight": pos_weight}, reduction=reduction)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return _functional.binary_cross_entropy_with_logits(input, target, **self._keywords())
+
+
+class SoftMarginLoss(_Loss):
+    """`flashloss.soft_margin_loss` as a module."""
+
+    def __init__(self, reduction: str = "mean") -> None:
+        super().__init__({}, reduction=reduction)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return _functional.soft_margin_loss(input, target, **self._keywords())
