@@ -1,0 +1,148 @@
+"""Random inputs, the ways they can lie in memory, and shapes that reach each kernel."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+KIB = 1024
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+REDUCTIONS = ("none", "mean", "sum")
+LAYOUTS = ("contiguous", "offset", "padded", "sliced", "strided", "transposed", "channels_last")
+
+
+def dtype_name(dtype):
+    return str(dtype).removeprefix("torch.")
+
+
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
+every_narrow_dtype = pytest.mark.parametrize("dtype", DTYPES[:2], ids=dtype_name)
+every_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)
+
+
+def lay_out(tensor, layout):
+    """The same values with other strides. The gaps hold NaN, or a target that is out of range.
+
+    "expanded" alone changes the values: it repeats the first along the first dimension.
+    """
+    if layout == "contiguous" or tensor.dim() == 0 or tensor.numel() == 0:
+        return tensor.contiguous()
+    if layout == "expanded":
+        return tensor[:1].expand(tensor.shape)
+    if layout == "transposed":
+        order = tuple(reversed(range(tensor.dim())))
+        return tensor.permute(order).contiguous().permute(order)
+    if layout == "channels_last":
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if tensor.dim() > 1 else tensor
+
+    def filler(*shape):
+        integer = 254 if tensor.element_size() == 1 else -7
+        return tensor.new_full(shape, torch.nan if tensor.is_floating_point() else integer)
+
+    *outer, last = tensor.shape
+    if layout == "offset":
+        view = filler(tensor.numel() + 2)[1:-1].view(tensor.shape)
+    elif layout == "padded":  # every line is aligned
+        view = filler(*outer, last + 8 - last % 8)[..., :last]
+    elif layout == "sliced":
+        view = filler(*(size + 1 for size in tensor.shape))[(slice(1, None),) * tensor.dim()]
+    else:
+        assert layout == "strided"
+        view = filler(*outer, 2 * last)[..., ::2]
+    return view.copy_(tensor)
+
+
+def normal(shape, dtype, device, spread=3.0):
+    wide = torch.promote_types(dtype, torch.float32)
+    return torch.empty(shape, dtype=wide, device=device).normal_(0, spread).to(dtype)
+
+
+def uniform(shape, dtype, device, low=0.25, high=2.0):
+    wide = torch.promote_types(dtype, torch.float32)
+    return torch.empty(shape, dtype=wide, device=device).uniform_(low, high).to(dtype)
+
+
+def labels_for(logits, dim=1, ignore_index=-100):
+    """Random targets. The first is the last class, the last is class 0, and some are ignored."""
+    dim = dim if logits.dim() > 1 else 0
+    classes = logits.shape[dim]
+    target = torch.randint(classes, logits.select(dim, 0).shape, device=logits.device)
+    flat = target.view(-1)
+    flat[-1:] = 0
+    flat[:1] = classes - 1
+    if ignore_index is not None:
+        flat[1::5] = ignore_index
+    return target
+
+
+def probabilities_for(logits, dim=1):
+    scores = normal(logits.shape, torch.float64, logits.device)
+    return scores.softmax(dim if logits.dim() > 1 else 0).to(logits.dtype)
+
+
+def all_options(logits):
+    """Every option that changes the loss of a matrix of logits, at once."""
+    rows, classes = logits.shape
+    return {
+        "weight": uniform(classes, logits.dtype, logits.device),
+        "sample_weight": uniform(rows, logits.dtype, logits.device),
+        "label_smoothing": 0.1,
+        "logit_scale": 1.5,
+        "softcap": 12.0,
+        "temperature": 0.8,
+        "z_loss": 0.01,
+    }
+
+
+class Path(NamedTuple):
+    """A matrix of logits whose rows have `row_bytes` and then `extra` more classes."""
+
+    rows: int
+    row_bytes: int
+    extra: int
+    layout: str = "contiguous"
+
+    def classes(self, dtype):
+        return self.row_bytes // dtype.itemsize + self.extra
+
+    def logits(self, dtype, device):
+        return lay_out(normal((self.rows, self.classes(dtype)), dtype, device), self.layout)
+
+    def problem(self, dtype, device):
+        logits = self.logits(dtype, device)
+        return logits, labels_for(logits)
+
+
+# One for each way through native/cuda/cross_entropy.cpp.
+PATHS = {
+    "tile-by-rows": Path(259, 0, 7),
+    "tile-by-planes": Path(264, 0, 7, "transposed"),
+    "tile-scattered": Path(131, 0, 7, "strided"),
+    "whole-packs": Path(131, 48, 0),
+    "team": Path(19, 2 * KIB, 1),
+    "block": Path(4, 17 * KIB, 1),
+    "cluster": Path(3, 129 * KIB, 1),
+    "wide-cluster": Path(3, 900 * KIB, 1),
+    "streamed": Path(3, 2200 * KIB, 1),
+    "adjacent-samples": Path(35, 0, 201, "transposed"),
+    "adjacent-slices": Path(5, 0, 4099, "transposed"),
+    "strided": Path(5, 0, 1001, "strided"),
+    "strided-slices": Path(3, 65 * KIB, 1, "strided"),
+}
+
+# Longer rows reach nothing new on a CPU, where their reference is slow.
+LONGEST_CPU_ROW_BYTES = 130 * KIB
+
+
+def over_paths(paths):
+    """Parametrises `device` and `path`."""
+    cases = [
+        pytest.param(device, path, id=f"{device}-{name}")
+        for device in ("cpu", "cuda")
+        for name, path in paths.items()
+        if device == "cuda" or path.row_bytes <= LONGEST_CPU_ROW_BYTES
+    ]
+    return pytest.mark.parametrize(("device", "path"), cases, indirect=["device"])
+
+
+every_path = over_paths(PATHS)

@@ -1,0 +1,321 @@
+"""Every loss and its gradients in float64, from closed formulas that share no code with flashloss.
+
+Stock float64 will not do: it loses a confident token, and makes NaN of zero times infinity.
+
+Each function takes its namesake's arguments and `upstream`, the gradients of its outputs by name.
+It returns the outputs and the gradients ("grad_<argument>") by name, each as an `Exact`.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+# The roundings allowed to a well-conditioned result: 3e-6 in float32.
+ROUNDINGS = 24
+
+
+class Exact(NamedTuple):
+    value: torch.Tensor
+    # The error that a careful algorithm may make, in epsilons of its arithmetic. It follows the
+    # terms that were added, not their sum, and grows with the argument of every exponential.
+    slack: torch.Tensor
+
+    def __add__(self, other):
+        return Exact(self.value + other.value, self.slack + other.slack)
+
+    def times(self, factor):
+        return Exact(product(factor, self.value), product(abs(factor), self.slack))
+
+    def map(self, function):
+        return Exact(function(self.value), function(self.slack))
+
+
+def rounded(value, roundings=ROUNDINGS):
+    return Exact(value, product(value.abs(), roundings))
+
+
+def product(weight, value):
+    """weight * value, where a weight of zero cancels an infinity."""
+    if not (torch.is_tensor(weight) and torch.is_tensor(value)):
+        return weight * value
+    return torch.where((weight == 0) & value.isinf(), 0, weight * value)
+
+
+def wide(tensor, default=None):
+    if tensor is None:
+        return default
+    return tensor.detach().double() if torch.is_tensor(tensor) else tensor
+
+
+def reduce(losses, reduction, divisor, upstream):
+    """The reduced loss, and the upstream gradient of each sample's loss."""
+    upstream = torch.zeros_like(losses.value) + wide(upstream.get("loss"), 0)
+    if reduction == "none":
+        return losses, upstream
+    divisor = divisor if reduction == "mean" else 1
+    total = losses.map(torch.sum)
+    return Exact(total.value / divisor, total.slack / abs(divisor)), upstream / divisor
+
+
+class Labels:
+    """Index targets, with a last dimension for the classes."""
+
+    def __init__(self, target, ignore_index, class_weight):
+        self.kept = (target.long() != ignore_index).unsqueeze(-1)
+        index = torch.where(self.kept, target.long().unsqueeze(-1), 0)
+        self.one_hot = (torch.arange(len(class_weight), device=target.device) == index) & self.kept
+        self.weight = torch.where(self.kept, class_weight[index], 0)
+
+    def pick(self, values):
+        return torch.where(self.one_hot, values, 0).sum(-1, keepdim=True)
+
+
+class Softmax:
+    """The softmax of z over the last dimension.
+
+    `blur` is the error that z has already, and `given_lse` says that its logsumexp was rounded.
+    """
+
+    def __init__(self, z, blur, given_lse):
+        top, index = z.max(-1, keepdim=True)
+        self.is_top = torch.arange(z.shape[-1], device=z.device) == index
+        gap = z - top
+        rest = self.sum_of_others(gap.exp())
+        log_sum = rest.log1p()
+        p = gap.exp() / (1 + rest)
+
+        top_blur = blur.gather(-1, index)
+        gap_slack = torch.where(self.is_top, 0, 2 * (blur + top_blur - gap)).nan_to_num(posinf=0)
+        sum_slack = self.sum_of_others(p * (ROUNDINGS + gap_slack)) + 2 * log_sum
+        lse_rounding = 2 * (top.abs() + top_blur + log_sum) if given_lse else 0
+        sum_slack = sum_slack + lse_rounding
+
+        self.p = Exact(p, p * (ROUNDINGS + gap_slack + sum_slack))
+        others = self.p.map(self.sum_of_others)
+        self.complement = Exact(
+            torch.where(self.is_top, others.value, 1 - p),
+            torch.where(self.is_top, others.slack + lse_rounding, ROUNDINGS + self.p.slack),
+        )
+        self.gap = Exact(gap, gap_slack)
+        self.surprise = Exact(log_sum - gap, ROUNDINGS * (log_sum - gap) + gap_slack + sum_slack)
+        self.lse = Exact(top + log_sum, 4 * (top.abs() + log_sum) + 2 * top_blur + sum_slack)
+
+    def sum_of_others(self, values):
+        return torch.where(self.is_top, 0, values).sum(-1, keepdim=True)
+
+    def times_p(self, other):
+        slack = product(self.p.slack, other.value.abs()) + product(self.p.value, other.slack)
+        return Exact(product(self.p.value, other.value), slack)
+
+    def spread_gradient(self, q):
+        """The gradient of sum(q * surprise)."""
+        p, mass = self.p.value, q.sum(-1, keepdim=True)
+        at_top = self.sum_of_others(q) * p - q * self.complement.value
+        value = torch.where(self.is_top, at_top, mass * p - q)
+        return Exact(value, mass * self.p.slack + ROUNDINGS * q)
+
+    def label_gradient(self, labels):
+        """The gradient of the target's surprise."""
+        return Exact(
+            torch.where(labels.one_hot, -self.complement.value, self.p.value),
+            torch.where(labels.one_hot, self.complement.slack, self.p.slack),
+        )
+
+
+def row_sum(values):
+    return values.sum(-1, keepdim=True)
+
+
+def transform(x, logit_scale, softcap, temperature, narrow):
+    """z, the error that computing it costs, dz/dx, and the roundings of that."""
+    if softcap is None:
+        slope = logit_scale / temperature
+        z = x * slope
+        blur = torch.zeros_like(z) if slope == 1 else z.abs().nan_to_num(posinf=0)
+        return z, blur, slope, 0
+    angle = x * (logit_scale / softcap)
+    z = angle.tanh() * (softcap / temperature)
+    # For 16-bit logits, a tanh that is good to an epsilon in absolute terms is good enough.
+    blur = 2 * z.abs() + (2 * softcap / temperature if narrow else 0)
+    slope = (logit_scale / temperature) / angle.cosh().square()
+    return z, blur, slope, 8 + 6 * angle.abs().nan_to_num(posinf=0)
+
+
+def cross_entropy(
+    input,
+    target,
+    upstream,
+    weight=None,
+    *,
+    ignore_index=-100,
+    reduction="mean",
+    label_smoothing=0.0,
+    dim=None,
+    logit_scale=1.0,
+    softcap=None,
+    temperature=1.0,
+    z_loss=0.0,
+    sample_weight=None,
+    normalizer=None,
+    partial_lse=None,
+    return_stats=False,
+    input_slack=None,
+):
+    dim = min(1, input.dim() - 1) if dim is None else dim
+    x = wide(input).movedim(dim, -1)
+    classes = x.shape[-1]
+    weight = x.new_ones(classes) if weight is None else wide(weight)
+    if target.is_floating_point():
+        labels, divisor = None, x.numel() // classes
+        kept = torch.ones_like(x[..., :1], dtype=torch.bool)
+        q = wide(target).movedim(dim, -1) * (1 - label_smoothing) + label_smoothing / classes
+    else:
+        labels = Labels(target, ignore_index, weight)
+        divisor, kept = labels.weight.sum(), labels.kept
+        q = torch.full_like(x, label_smoothing / classes) if label_smoothing else None
+    x = torch.where(kept, x, 0)
+    z, blur, slope, slope_roundings = transform(
+        x, logit_scale, softcap, temperature, input.element_size() == 2
+    )
+    if input_slack is not None:
+        blur = blur + torch.where(kept, input_slack, 0) * abs(slope)
+    softmax = Softmax(z, blur, partial_lse is not None)
+
+    def per_sample(exact):
+        return exact.map(lambda values: torch.where(kept, values, 0).squeeze(-1))
+
+    def per_class(exact):
+        return exact.map(lambda values: torch.where(kept, values, 0).movedim(-1, dim))
+
+    terms = []  # each a row's loss and its gradient for z
+    if labels:
+        hard = labels.weight * (1 - label_smoothing)
+        surprise, label_gradient = softmax.surprise.map(labels.pick), softmax.label_gradient(labels)
+        terms.append((surprise.times(hard), label_gradient.times(hard)))
+    if q is not None:
+        q = q * weight
+        terms.append((softmax.surprise.times(q).map(row_sum), softmax.spread_gradient(q)))
+    if z_loss:
+        lse = softmax.lse
+        square = Exact(lse.value.square(), 2 * lse.value.abs() * lse.slack)
+        terms.append((square.times(z_loss), softmax.times_p(lse).times(2 * z_loss)))
+    losses, gradient = (sum(parts[1:], parts[0]) for parts in zip(*terms, strict=True))
+
+    sample_weight = wide(sample_weight, 1)
+    losses = per_sample(losses).times(sample_weight)
+    loss, factor = reduce(losses, reduction, wide(normalizer, divisor), upstream)
+    factor = (factor * sample_weight).unsqueeze(-1)
+    gradient = gradient.times(factor)
+    result = {"loss": loss}
+
+    if return_stats:
+        mean_gap = softmax.times_p(softmax.gap).map(row_sum)
+        stats = {
+            "logprob": (surprise.times(-1), label_gradient.times(-1)),
+            "lse": (softmax.lse, softmax.p),
+            "entropy": (
+                softmax.times_p(softmax.surprise).map(row_sum),
+                softmax.times_p(mean_gap + softmax.gap.times(-1)),
+            ),
+        }
+        for name, (value, derivative) in stats.items():
+            result[name] = per_sample(value)
+            if name in upstream:
+                each = torch.zeros_like(losses.value) + wide(upstream[name])
+                gradient = gradient + derivative.times(each.unsqueeze(-1))
+        argmax = torch.where(kept.squeeze(-1), (x * logit_scale).argmax(-1), -1)
+        result["argmax"] = rounded(argmax.double(), 0)
+
+    gradient = Exact(gradient.value, gradient.slack + gradient.value.abs() * slope_roundings)
+    result["grad_input"] = per_class(gradient.times(slope))
+    if not labels:
+        result["grad_target"] = per_class(
+            softmax.surprise.times(factor * weight * (1 - label_smoothing))
+        )
+    return result
+
+
+def linear_cross_entropy(input, linear_weight, target, upstream, linear_bias=None, **options):
+    """The logits and their gradient may each be rounded once to the type of `input`."""
+    options.pop("chunk_size", None)
+    hidden, matrix = wide(input), wide(linear_weight)
+    bias = wide(linear_bias, matrix.new_zeros(len(matrix)))
+    kept = (target.long() != options.get("ignore_index", -100)).unsqueeze(-1)
+    hidden = torch.where(kept, hidden, 0)
+    logits = hidden @ matrix.T + bias
+
+    narrow = torch.finfo(input.dtype)
+    epsilon = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
+    rounding = torch.where(logits.to(input.dtype) == logits, 0, logits.abs() + bias.abs())
+    slack = rounding * (narrow.eps / epsilon / 2) + 2 * (hidden.abs() @ matrix.abs().T + bias.abs())
+    result = cross_entropy(logits, target, upstream, dim=-1, input_slack=slack, **options)
+
+    gradient = result["grad_input"]
+    size = gradient.value.abs()
+    # In float16, what is tiny beside the largest gradient is subnormal however it is scaled.
+    floor = 4 * narrow.tiny * size.max() * kept if size.numel() else 0
+    gradient = Exact(gradient.value, gradient.slack + (size + floor) * (narrow.eps / epsilon))
+    result["grad_input"] = Exact(gradient.value @ matrix, gradient.slack @ matrix.abs())
+    gradient = gradient.map(lambda values: values.reshape(-1, len(matrix)).T)
+    hidden = hidden.reshape(-1, matrix.shape[1])
+    result["grad_linear_weight"] = Exact(gradient.value @ hidden, gradient.slack @ hidden.abs())
+    result["grad_linear_bias"] = gradient.map(lambda values: values.sum(1))
+    return result
+
+
+def nll_loss(input, target, upstream, weight=None, ignore_index=-100, reduction="mean"):
+    dim = min(1, input.dim() - 1)
+    x = wide(input).movedim(dim, -1)
+    labels = Labels(target, ignore_index, wide(weight, x.new_ones(x.shape[-1])))
+    losses = rounded(product(labels.weight, -labels.pick(x)).squeeze(-1))
+    loss, factor = reduce(losses, reduction, labels.weight.sum(), upstream)
+    gradient = torch.where(labels.one_hot, -labels.weight * factor.unsqueeze(-1), 0)
+    return {"loss": loss, "grad_input": rounded(gradient.movedim(-1, dim))}
+
+
+def pointwise(losses, grad_input, grad_target, upstream, weight, reduction):
+    weight = wide(weight, 1)
+    loss, factor = reduce(losses.times(weight), reduction, losses.value.numel(), upstream)
+    return {
+        "loss": loss,
+        "grad_input": grad_input.times(factor * weight),
+        "grad_target": grad_target.times(factor * weight),
+    }
+
+
+def tail_roundings(x):
+    return ROUNDINGS + 2 * (-x).clamp(min=0).nan_to_num(posinf=0)
+
+
+def softplus(x):
+    return rounded(x.clamp(min=0) + (-x.abs()).exp().log1p(), tail_roundings(x))
+
+
+def sigmoid(x):
+    return rounded(x.clamp(max=0).exp() / (1 + (-x.abs()).exp()), tail_roundings(x))
+
+
+def binary_cross_entropy(input, target, upstream, weight=None, reduction="mean"):
+    x, y = wide(input), wide(target)
+    # Both floors are stock's, which holds the second in a float32.
+    positive, negative = (rounded(-log.clamp(min=-100)) for log in (x.log(), (-x).log1p()))
+    variance = (x * (1 - x)).clamp(min=torch.tensor(1e-12, dtype=torch.float32).item())
+    losses = positive.times(y) + negative.times(1 - y)
+    grad_target = positive + negative.times(-1)
+    return pointwise(losses, rounded((x - y) / variance), grad_target, upstream, weight, reduction)
+
+
+def binary_cross_entropy_with_logits(
+    input, target, upstream, weight=None, reduction="mean", pos_weight=None
+):
+    x, y, pos_weight = wide(input), wide(target), wide(pos_weight, 1)
+    losses = softplus(x).times(1 - y) + softplus(-x).times(pos_weight * y)
+    grad_input = sigmoid(x).times(1 - y) + sigmoid(-x).times(-pos_weight * y)
+    grad_target = softplus(-x).times(pos_weight) + softplus(x).times(-1)
+    return pointwise(losses, grad_input, grad_target, upstream, weight, reduction)
+
+
+def soft_margin_loss(input, target, upstream, reduction="mean"):
+    x, y = wide(input), wide(target)
+    slope = sigmoid(-x * y)
+    return pointwise(softplus(-x * y), slope.times(-y), slope.times(-x), upstream, None, reduction)

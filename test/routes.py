@@ -1,0 +1,121 @@
+"""Runs a loss forward and backward by each route that leads to our kernels, and judges it."""
+
+import contextlib
+
+import torch
+import torch.nn.functional as F
+
+import flashloss
+import reference
+from comparison import assert_all_close, assert_same_bits, noting, poison
+from problems import lay_out, normal
+
+STOCK_OPTIONS = {"weight", "ignore_index", "reduction", "label_smoothing", "pos_weight"}
+STATS = ("logprob", "lse", "entropy")
+# A new upstream gradient is a miss, then is not guessed at, and from the third call on is a hit.
+CALLS_UNTIL_HIT = 3
+
+
+@contextlib.contextmanager
+def through(route, device):
+    """Gives the module whose functions take `route`, and proves that the override served them."""
+    if route == "direct":
+        yield flashloss
+        return
+    assert route == "override"
+    flashloss.reset_stats()
+    with flashloss.enabled(torch.device(device).type):
+        yield F
+    counters = flashloss.stats().values()
+    assert any(counter["fused"] for counter in counters), flashloss.stats()
+    assert not any(counter["fallbacks"] for counter in counters), flashloss.stats()
+
+
+@contextlib.contextmanager
+def one_pass():
+    """Makes the forward guess the upstream gradient, however small the logits."""
+    ops = torch.ops.flashloss
+    earlier = ops._get_setting("one_pass_min_bytes")
+    ops._set_setting("one_pass_min_bytes", 0)
+    try:
+        with flashloss.configure(one_pass_gradient=True):
+            yield
+    finally:
+        ops._set_setting("one_pass_min_bytes", earlier)
+
+
+def by_name(upstream):
+    return upstream if isinstance(upstream, dict) else {"loss": upstream}
+
+
+def differentiate(output, leaves, upstream, upstream_layout="contiguous"):
+    """A call's outputs and gradients by name. A number as upstream arrives with stride 0."""
+    outputs = {"loss": output} if torch.is_tensor(output) else output._asdict()
+    upstream = by_name(upstream)
+    seeds = [
+        lay_out(value.to(outputs[name].dtype), upstream_layout)
+        if torch.is_tensor(value)
+        else outputs[name].new_full((), value).expand(outputs[name].shape)
+        for name, value in upstream.items()
+    ]
+    gradients = torch.autograd.grad([outputs[name] for name in upstream], [*leaves.values()], seeds)
+    result = {name: tensor.detach() for name, tensor in outputs.items()}
+    for (name, leaf), gradient in zip(leaves.items(), gradients, strict=True):
+        assert gradient.dtype == leaf.dtype
+        result[f"grad_{name}"] = gradient
+    return result
+
+
+def run(loss, input, target, upstream=1.0, route="direct", upstream_layout="contiguous", **options):
+    """The outputs and gradients by name. The target's is among them if it requires one."""
+    leaves = {"input": input.detach().requires_grad_()}
+    if target.requires_grad:
+        leaves["target"] = target
+    with through(route, input.device) as module:
+        poison(input)
+        output = getattr(module, loss)(leaves["input"], target, **options)
+        poison(input)
+        result = differentiate(output, leaves, upstream, upstream_layout)
+    narrowest = torch.float32 if route == "direct" else input.dtype
+    assert result["loss"].dtype == torch.promote_types(input.dtype, narrowest)
+    return result
+
+
+def random_upstream(loss, input, options):
+    """Values that the input's type holds exactly, so that every route receives the same."""
+    samples = input.shape
+    if loss in ("cross_entropy", "nll_loss"):
+        samples = input.select(options.get("dim", min(1, input.dim() - 1)), 0).shape
+    unreduced = options.get("reduction") == "none"
+    upstream = {"loss": normal(samples, input.dtype, input.device) if unreduced else 0.75}
+    if options.get("return_stats"):
+        upstream |= {name: normal(samples, input.dtype, input.device) for name in STATS}
+    return upstream
+
+
+def check(loss, input, target, upstream=None, routes=None, upstream_layout="contiguous", **options):
+    """Compares each route with the reference, and returns the results of each."""
+    __tracebackhide__ = True
+    if upstream is None:
+        upstream = random_upstream(loss, input, options)
+    if routes is None:
+        routes = ("direct", "override") if options.keys() <= STOCK_OPTIONS else ("direct",)
+    expected = getattr(reference, loss)(input, target, by_name(upstream), **options)
+    original = input.clone()
+
+    def run_route(route):
+        return run(loss, input, target, upstream, route, upstream_layout, **options)
+
+    results = []
+    for route in routes:
+        with noting(f"{loss}, {route}, {input.dtype} {tuple(input.shape)} {input.stride()}"):
+            results.append(run_route(route))
+            assert_all_close(results[-1], expected)
+    if loss == "cross_entropy" and options.get("reduction") != "none":
+        with one_pass(), noting(f"one pass, {input.dtype} {tuple(input.shape)} {input.stride()}"):
+            *earlier, hit = (run_route(routes[-1]) for _ in range(CALLS_UNTIL_HIT))
+            assert_all_close(hit, expected)
+            for call, result in enumerate(earlier):
+                assert_same_bits(result, hit, f"call {call} beside the hit")
+    assert_same_bits(input, original, "the input afterwards")
+    return results
