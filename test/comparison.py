@@ -105,3 +105,11 @@ def noting(context):
         yield
     except Exception as error:
         raise AssertionError(f"{context}\n{type(error).__name__}: {error}") from error
+
+
+def peak_bytes(function):
+    """The most GPU memory that a call holds, beyond what was held before it."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    function()
+    return torch.cuda.max_memory_allocated() - before

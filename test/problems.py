@@ -1,5 +1,7 @@
 """Random inputs, the ways they can lie in memory, and shapes that reach each kernel."""
 
+from collections.abc import Callable
+from math import inf, nan
 from typing import NamedTuple
 
 import pytest
@@ -37,7 +39,7 @@ def lay_out(tensor, layout):
 
     def filler(*shape):
         integer = 254 if tensor.element_size() == 1 else -7
-        return tensor.new_full(shape, torch.nan if tensor.is_floating_point() else integer)
+        return tensor.new_full(shape, nan if tensor.is_floating_point() else integer)
 
     *outer, last = tensor.shape
     if layout == "offset":
@@ -146,3 +148,54 @@ def over_paths(paths):
 
 
 every_path = over_paths(PATHS)
+
+
+def head(tokens, classes, dtype, device, hidden=16):
+    """Hidden states, a weight matrix and targets whose logits every type holds exactly."""
+    tokens = (tokens,) if isinstance(tokens, int) else tokens
+    input = torch.randint(-1, 2, (*tokens, hidden), device=device).to(dtype)
+    linear_weight = torch.randint(-8, 9, (classes, hidden), device=device).to(dtype) / 8
+    return input, linear_weight, labels_for(input.new_empty(()).expand(*tokens, classes), -1)
+
+
+class Pointwise(NamedTuple):
+    """How to make a pointwise loss's arguments from uniform numbers between 0 and 1."""
+
+    input: Callable
+    target: Callable
+    hard_inputs: tuple
+    labels: tuple
+    weights: tuple = ()
+    stock_has_target_gradient: bool = True
+
+    def problem(self, shape, dtype, device):
+        draws = (uniform(shape, torch.float64, device, 0, 1) for _ in range(2))
+        return self.input(next(draws)).to(dtype), self.target(next(draws)).to(dtype)
+
+
+HARD_LOGITS = (0, 1e-4, -1e-4, 9, -9, 20, -20, 80, -80, 200, -200, 6e4, -6e4, inf, -inf, nan)
+
+# A new pointwise loss needs an entry here, and its formulas in reference.py.
+POINTWISE = {
+    "binary_cross_entropy": Pointwise(
+        input=lambda u: u,
+        target=lambda u: u,
+        hard_inputs=(0, 1e-30, 1e-13, 1e-7, 1e-3, 0.499, 0.5, 0.501, 1 - 2**-8, 1 - 2**-24, 1),
+        labels=(0, 1),
+        weights=("weight",),
+    ),
+    "binary_cross_entropy_with_logits": Pointwise(
+        input=lambda u: 24 * u - 12,
+        target=lambda u: u,
+        hard_inputs=HARD_LOGITS,
+        labels=(0, 1),
+        weights=("weight", "pos_weight"),
+    ),
+    "soft_margin_loss": Pointwise(
+        input=lambda u: 24 * u - 12,
+        target=lambda u: 3 * u - 1.5,
+        hard_inputs=HARD_LOGITS,
+        labels=(-1, 1),
+        stock_has_target_gradient=False,
+    ),
+}

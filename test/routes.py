@@ -2,18 +2,21 @@
 
 import contextlib
 
+import pytest
 import torch
 import torch.nn.functional as F
 
 import flashloss
 import reference
-from comparison import assert_all_close, assert_same_bits, noting, poison
+from comparison import assert_all_close, assert_same_bits, assert_value, noting, poison
 from problems import lay_out, normal
 
 STOCK_OPTIONS = {"weight", "ignore_index", "reduction", "label_smoothing", "pos_weight"}
 STATS = ("logprob", "lse", "entropy")
 # A new upstream gradient is a miss, then is not guessed at, and from the third call on is a hit.
 CALLS_UNTIL_HIT = 3
+
+every_route = pytest.mark.parametrize("route", ["direct", "override"])
 
 
 @contextlib.contextmanager
@@ -32,13 +35,13 @@ def through(route, device):
 
 
 @contextlib.contextmanager
-def one_pass():
-    """Makes the forward guess the upstream gradient, however small the logits."""
+def one_pass(on=True):
+    """Makes the forward guess the upstream gradient however small the logits, or never."""
     ops = torch.ops.flashloss
     earlier = ops._get_setting("one_pass_min_bytes")
     ops._set_setting("one_pass_min_bytes", 0)
     try:
-        with flashloss.configure(one_pass_gradient=True):
+        with flashloss.configure(one_pass_gradient=on):
             yield
     finally:
         ops._set_setting("one_pass_min_bytes", earlier)
@@ -119,3 +122,48 @@ def check(loss, input, target, upstream=None, routes=None, upstream_layout="cont
                 assert_same_bits(result, hit, f"call {call} beside the hit")
     assert_same_bits(input, original, "the input afterwards")
     return results
+
+
+def run_linear(input, linear_weight, target, upstream=1.0, frozen=(), linear_bias=None, **options):
+    """The outputs of linear_cross_entropy, and the gradients of what is not `frozen`, by name."""
+    tensors = {"input": input, "linear_weight": linear_weight, "linear_bias": linear_bias}
+    leaves = {
+        name: tensor.detach().requires_grad_()
+        for name, tensor in tensors.items()
+        if tensor is not None and name not in frozen
+    }
+    poison(input)
+    poison(linear_weight)
+    output = flashloss.linear_cross_entropy(target=target, **tensors | leaves, **options)
+    return differentiate(output, leaves, upstream)
+
+
+def check_linear(input, linear_weight, target, upstream=None, frozen=(), **options):
+    __tracebackhide__ = True
+    if upstream is None:
+        upstream = random_upstream("cross_entropy", input, options | {"dim": -1})
+    result = run_linear(input, linear_weight, target, upstream, frozen, **options)
+    assert result["loss"].dtype == torch.promote_types(input.dtype, torch.float32)
+    expected = reference.linear_cross_entropy(
+        input, linear_weight, target, by_name(upstream), **options
+    )
+    assert_all_close(result, expected)
+    return result
+
+
+def check_values(loss, input, target, expected, digits=None, **arguments):
+    """`check`, and then a comparison with numbers worked out on paper."""
+    __tracebackhide__ = True
+    for result in check(loss, input, target, **{"upstream": 1.0} | arguments):
+        for name, value in expected.items():
+            assert_value(result[name], value, digits, name)
+
+
+def capture(step):
+    """A CUDA graph of `step`, and the results that its replays write."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        return graph, step()

@@ -1,0 +1,132 @@
+"""A direct call with a bad argument raises an error that names it."""
+
+import pytest
+import torch
+
+import flashloss
+
+ARGUMENT_ERRORS = (ValueError, TypeError, RuntimeError, IndexError)
+
+
+def floats(*shape, dtype=torch.float32):
+    return torch.full(shape, 0.5, dtype=dtype)
+
+
+def integers(*shape, dtype=torch.int64):
+    return torch.zeros(shape, dtype=dtype)
+
+
+CLASSES = {"input": floats(4, 3), "target": integers(4), "weight": floats(3)}
+ELEMENTS = {"input": floats(4, 3), "target": floats(4, 3)}
+GOOD = {
+    "cross_entropy": CLASSES | {"sample_weight": floats(4)},
+    "linear_cross_entropy": CLASSES
+    | {"input": floats(4, 8), "linear_weight": floats(3, 8), "linear_bias": floats(3)},
+    "nll_loss": CLASSES,
+    "binary_cross_entropy": ELEMENTS | {"weight": floats(3)},
+    "binary_cross_entropy_with_logits": ELEMENTS | {"weight": floats(3), "pos_weight": floats(3)},
+    "soft_margin_loss": ELEMENTS,
+}
+BOTH_CROSS_ENTROPIES = ("cross_entropy", "linear_cross_entropy")
+OVER_CLASSES = (*BOTH_CROSS_ENTROPIES, "nll_loss")
+POINTWISE = tuple(loss for loss in GOOD if loss not in OVER_CLASSES)
+
+# The losses, what the message names, and the arguments that change.
+MEANINGLESS = [
+    (GOOD, "reduction", {"reduction": "average"}),
+    (BOTH_CROSS_ENTROPIES, "normalizer", {"normalizer": 2.0, "reduction": "sum"}),
+    (BOTH_CROSS_ENTROPIES, "normalizer", {"normalizer": 2.0, "reduction": "none"}),
+    *(
+        (BOTH_CROSS_ENTROPIES, name, {name: value})
+        for name in ("softcap", "temperature")
+        for value in (0.0, -1.0, torch.nan)
+    ),
+    *(
+        (BOTH_CROSS_ENTROPIES, "label_smoothing", {"label_smoothing": value})
+        for value in (-0.1, 1.1, torch.nan)
+    ),
+    (["cross_entropy"], "probabilit", {"target": floats(4, 3), "return_stats": True}),
+    (["cross_entropy"], "ignore_index", {"target": floats(4, 3), "ignore_index": 1}),
+    (["cross_entropy"], "class", {"input": floats(4, 0), "weight": None}),
+    (["linear_cross_entropy"], "probabilit", {"target": floats(4, 3)}),
+    (["linear_cross_entropy"], "chunk_size", {"chunk_size": 0}),
+    (["linear_cross_entropy"], "chunk_size", {"chunk_size": -4}),
+]
+
+MISMATCHED = [
+    (GOOD, "input", {"input": integers(4, 3)}),
+    (OVER_CLASSES, "input", {"input": floats()}),
+    (OVER_CLASSES, "target", {"target": integers(5)}),
+    (OVER_CLASSES, "target", {"target": integers(4, 1)}),
+    (OVER_CLASSES, "target", {"target": integers(4, dtype=torch.int16)}),
+    (OVER_CLASSES, "target", {"target": floats(4)}),
+    (OVER_CLASSES, "weight", {"weight": floats(4)}),
+    (OVER_CLASSES, "weight", {"weight": floats(1, 3)}),
+    (BOTH_CROSS_ENTROPIES, "sample_weight", {"sample_weight": floats(3)}),
+    (BOTH_CROSS_ENTROPIES, "sample_weight", {"sample_weight": floats(2, 4)}),
+    (BOTH_CROSS_ENTROPIES, "normalizer", {"normalizer": floats(2)}),
+    (["cross_entropy"], "target", {"target": integers(4, 3)}),
+    (["cross_entropy"], "(?i)dim", {"dim": 2}),
+    (["cross_entropy"], "partial_lse", {"partial_lse": floats(4)}),
+    (["cross_entropy"], "partial_lse", {"partial_lse": floats(5, 2)}),
+    (["cross_entropy"], "partial_lse", {"partial_lse": integers(4, 2)}),
+    (["linear_cross_entropy"], "linear_weight", {"linear_weight": floats(3, 7)}),
+    (["linear_cross_entropy"], "linear_weight", {"linear_weight": floats(8)}),
+    (["linear_cross_entropy"], "linear_weight", {"linear_weight": floats(3, 8).double()}),
+    (["linear_cross_entropy"], "linear_bias", {"linear_bias": floats(4)}),
+    (["linear_cross_entropy"], "linear_bias", {"linear_bias": integers(3)}),
+    (POINTWISE, "target", {"target": floats(4, 2)}),
+    (POINTWISE[:2], "target", {"target": floats(4, 1)}),
+    (POINTWISE[:2], "weight", {"weight": floats(4)}),
+    (POINTWISE[:2], "weight", {"weight": floats(2, 4, 3)}),
+    (["binary_cross_entropy_with_logits"], "pos_weight", {"pos_weight": floats(4)}),
+]
+
+
+def each(table):
+    cases = [
+        pytest.param(loss, named, changes, id=f"{loss}-{index}-{'-'.join(changes)}")
+        for index, (losses, named, changes) in enumerate(table)
+        for loss in losses
+    ]
+    return pytest.mark.parametrize(("loss", "named", "changes"), cases)
+
+
+def on(device, arguments):
+    return {k: v.to(device) if torch.is_tensor(v) else v for k, v in arguments.items()}
+
+
+@pytest.mark.parametrize("loss", GOOD)
+def test_the_unchanged_arguments_are_good(device, loss):
+    assert getattr(flashloss, loss)(**on(device, GOOD[loss])).isfinite()
+
+
+@each(MEANINGLESS)
+def test_meaningless_option(device, loss, named, changes):
+    with pytest.raises(ValueError, match=named):
+        getattr(flashloss, loss)(**on(device, GOOD[loss] | changes))
+
+
+@each(MISMATCHED)
+def test_wrong_shape_or_dtype(device, loss, named, changes):
+    with pytest.raises(ARGUMENT_ERRORS, match=named):
+        getattr(flashloss, loss)(**on(device, GOOD[loss] | changes))
+
+
+@pytest.mark.parametrize(
+    ("loss", "name"), [(loss, name) for loss in GOOD for name in GOOD[loss] if name != "input"]
+)
+@pytest.mark.parametrize("stray", ["cpu", "cuda"])
+def test_wrong_device(cuda, loss, name, stray):
+    arguments = on("cpu" if stray == cuda else cuda, GOOD[loss])
+    arguments[name] = arguments[name].to(stray)
+    with pytest.raises(ARGUMENT_ERRORS, match=name):
+        getattr(flashloss, loss)(**arguments)
+
+
+@pytest.mark.parametrize("name", ["lse", "grad_output"])
+def test_backward_primitive_checks_what_it_is_given(device, name):
+    arguments = CLASSES | {"grad_output": floats(), "lse": floats(4).double()}
+    arguments[name] = arguments[name].new_ones(3)
+    with pytest.raises(ARGUMENT_ERRORS, match=name):
+        torch.ops.flashloss.cross_entropy_backward(**on(device, arguments))

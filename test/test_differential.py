@@ -1,0 +1,248 @@
+"""Seeded random problems against the float64 reference. `--draws N` sets how many a device gets.
+
+A failure names its seed, and `draw_and_check(seed, device)` repeats it.
+"""
+
+import math
+import random
+
+import pytest
+import torch
+
+import flashloss
+import reference
+from comparison import assert_all_close
+from problems import (
+    DTYPES,
+    LAYOUTS,
+    LONGEST_CPU_ROW_BYTES,
+    PATHS,
+    POINTWISE,
+    REDUCTIONS,
+    head,
+    labels_for,
+    lay_out,
+    normal,
+    probabilities_for,
+    uniform,
+)
+from routes import CALLS_UNTIL_HIT, check_linear, one_pass, random_upstream, run
+
+BATCHES = 48
+USUAL_ELEMENTS = 12_000
+
+
+class Draw:
+    """One problem. Every choice is recorded under a name, for the message of a failure."""
+
+    def __init__(self, seed, device):
+        self.random = random.Random(seed)
+        torch.default_generator.manual_seed(seed)
+        if device == "cuda":
+            torch.cuda.manual_seed(seed)
+        self.device, self.choices = device, {}
+        self.dtype = self.pick("dtype", DTYPES)
+        self.options = {"reduction": self.pick("reduction", REDUCTIONS)}
+
+    def pick(self, name, values, weights=None):
+        (self.choices[name],) = self.random.choices(values, weights)
+        return self.choices[name]
+
+    def chance(self, name, probability):
+        return self.pick(name, (True, False), (probability, 1 - probability))
+
+    def size(self, largest):
+        """From 1 to `largest`, evenly on a log scale, and often a whole number of packs."""
+        size = int(math.exp(self.random.uniform(0, math.log(largest + 1))))
+        return size - size % 8 if size > 8 and self.random.random() < 0.4 else size
+
+    def shape(self, elements):
+        sizes = []
+        for _ in range(self.random.choices(range(4), (1, 10, 5, 3))[0]):
+            sizes.append(self.size(max(1, elements // math.prod(sizes))))
+        self.random.shuffle(sizes)
+        self.choices["shape"] = tuple(sizes)
+        return tuple(sizes)
+
+    def view(self, name, tensor, may_expand=True):
+        layouts = (*LAYOUTS, "expanded") if may_expand else LAYOUTS
+        weights = [5] + [1] * (len(layouts) - 1)
+        return lay_out(tensor, self.pick(f"{name} layout", layouts, weights))
+
+    def maybe_option(self, name, values):
+        if self.random.random() < 0.3:
+            self.options[name] = self.pick(name, values)
+
+    def maybe_weight(self, name, shape, broadcasts=True):
+        if self.random.random() < 0.3:
+            if broadcasts:
+                shape = [size if self.random.random() < 0.6 else 1 for size in shape]
+                shape = shape[self.random.randint(0, len(shape)) :]
+            self.choices[name] = tuple(shape)
+            self.options[name] = self.view(name, uniform(shape, self.dtype, self.device))
+
+    def classes(self):
+        kind = self.random.choices(("short", "medium", "path"), (45, 35, 20))[0]
+        if kind == "path":
+            longest = math.inf if self.device == "cuda" else LONGEST_CPU_ROW_BYTES
+            path = self.random.choice([p for p in PATHS.values() if 0 < p.row_bytes <= longest])
+            classes = int(path.classes(self.dtype) * self.random.uniform(0.7, 1.3)) + 1
+        else:
+            classes = self.size(170 if kind == "short" else 9000)
+        self.choices["classes"] = classes
+        return classes
+
+    def language_model_options(self, samples, scales):
+        self.maybe_option("logit_scale", scales)
+        self.maybe_option("softcap", (1.5, 30.0, 100.0))
+        self.maybe_option("temperature", (0.5, 1.7))
+        self.maybe_option("z_loss", (1e-4, 0.1))
+        self.maybe_weight("sample_weight", samples)
+        if self.options["reduction"] == "mean":
+            self.maybe_option("normalizer", (0.5, 1000.0))
+
+    def labels(self, x, dim, route):
+        """Targets of a type that the route takes, and the ignore_index that goes with them."""
+        dtypes = [torch.int64] * 3 + [torch.int32] * (route == "direct")
+        dtypes += [torch.uint8] * (x.shape[dim] <= 250 and (route == "direct" or x.dim() == 2))
+        dtype = self.pick("target dtype", dtypes)
+        ignore_index = self.pick(
+            "ignore_index", (0, 255) if dtype == torch.uint8 else (-100, -1, 0)
+        )
+        self.options["ignore_index"] = ignore_index
+        target = labels_for(x, dim, None)
+        share = self.pick("ignored", (0, 0.3, 0.9, 1), (5, 5, 2, 1))
+        target.masked_fill_(torch.rand(target.shape, device=self.device) < share, ignore_index)
+        return self.view("target", target.to(dtype))
+
+    def make_special(self, x, dim, target):
+        kinds = ("none", "masked", "offset", "confident", "ties", "wide", "nan", "garbage")
+        kind = self.pick("special", kinds, (6, 2, 1, 1, 1, 1, 0.5, 1))
+        noise = torch.rand(x.shape, device=self.device)
+        chosen = noise == noise.amax(dim, keepdim=True)
+        if kind == "masked":
+            x.masked_fill_((noise < self.pick("masked", (0.1, 0.999))) & ~chosen, -math.inf)
+        elif kind == "offset":
+            x += self.pick("offset", (1000, -1000))
+        elif kind == "confident":
+            x.masked_fill_(chosen, 35)
+            if target.is_floating_point():
+                return
+            kept = target != self.options["ignore_index"]
+            x.scatter_(dim, (target.long() * kept).unsqueeze(dim), 60)
+        elif kind == "ties":
+            x.div_(4).round_()
+        elif kind == "wide":
+            x *= 40
+        elif kind == "nan" and x.shape[dim] > 1:
+            x.masked_fill_(noise == noise.max(), math.nan)
+        elif kind == "garbage" and not target.is_floating_point():
+            ignored = target.long() == self.options["ignore_index"]
+            x.masked_fill_(ignored.unsqueeze(dim), self.pick("garbage", (math.nan, math.inf)))
+
+    def over_classes(self, loss, route):
+        classes = self.classes()
+        samples = self.shape(max(3, USUAL_ELEMENTS // classes))
+        dim = min(1, len(samples))
+        has_extras = (loss, route) == ("cross_entropy", "direct") and self.chance("extras", 0.6)
+        if has_extras:
+            dim = self.options["dim"] = self.pick("dim", range(len(samples) + 1))
+        x = normal((*samples[:dim], classes, *samples[dim:]), self.dtype, self.device)
+        soft = loss == "cross_entropy" and self.chance("probabilities", 0.2)
+        if soft:
+            target = self.view("target", probabilities_for(x, dim))
+            target = target.detach().requires_grad_(self.chance("target gradient", 0.5))
+        else:
+            target = self.labels(x, dim, route)
+        self.make_special(x, dim, target)
+        self.maybe_weight("weight", (classes,), broadcasts=False)
+        if loss == "cross_entropy":
+            self.maybe_option("label_smoothing", (0.1, 0.5, 1.0))
+        if has_extras:
+            special = self.choices["special"]
+            self.language_model_options(samples, (0.3, 2.0) if special == "masked" else (0.3, -2.0))
+            if not soft and special != "nan":
+                self.maybe_option("return_stats", [True])
+        # Expanding would carry an ignored row's garbage, or one masked class, everywhere.
+        return self.view("input", x, self.choices["special"] == "none"), target
+
+    def pointwise(self, loss, route):
+        entry = POINTWISE[loss]
+        shape = self.shape(USUAL_ELEMENTS)
+        x, y = entry.problem(shape, self.dtype, self.device)
+
+        def any_of(values):
+            choices = torch.tensor(values, dtype=self.dtype).to(self.device)
+            return choices[torch.randint(len(values), shape, device=self.device)]
+
+        if self.chance("labels", 0.5):
+            y = any_of(entry.labels)
+        if self.chance("hard", 0.3):
+            x = any_of(entry.hard_inputs)
+        for name in entry.weights:
+            self.maybe_weight(name, shape)
+        y = self.view("target", y).detach()
+        if route == "direct" and not self.choices["hard"]:
+            y.requires_grad_(self.chance("target gradient", 0.3))
+        return self.view("input", x), y
+
+    def upstream(self, loss, x, options):
+        upstream = random_upstream(loss, x, options)
+        if self.options["reduction"] != "none" or self.chance("stride 0 upstream", 0.2):
+            upstream["loss"] = self.pick("upstream", (1.0, 1.0, -0.375, 1024.0))
+        return upstream
+
+    def check_head(self):
+        tokens, classes = self.shape(60), self.pick("classes", [self.size(600)])
+        hidden = self.pick("hidden", (1, 7, 16))
+        input, linear_weight, target = head(tokens, classes, self.dtype, self.device, hidden)
+        self.language_model_options(tokens, (0.3, -2.0))
+        self.maybe_weight("weight", (classes,), broadcasts=False)
+        self.maybe_option("label_smoothing", (0.1, 1.0))
+        self.maybe_option("return_stats", [True])
+        self.maybe_option("chunk_size", (8, 13))
+        if self.chance("bias", 0.5):
+            self.options["linear_bias"] = linear_weight[:, 0].flip(0)
+        tensors = {"input": input, "linear_weight": linear_weight, "target": target}
+        views = [self.view(name, tensor) for name, tensor in tensors.items()]
+        upstream = self.upstream("cross_entropy", input, self.options | {"dim": -1})
+        frozen = self.pick("frozen", ([], [], ["input"], ["linear_weight"]))
+        with flashloss.configure(skip_ignored_tokens=self.chance("skip", 0.5)):
+            check_linear(*views, upstream, frozen, **self.options)
+
+    def check(self):
+        losses = ("cross_entropy", "linear_cross_entropy", "nll_loss", *POINTWISE)
+        loss = self.pick("loss", losses, (10, 1.5, 1.5, *[1.5] * len(POINTWISE)))
+        if loss == "linear_cross_entropy":
+            return self.check_head()
+        route = self.pick("route", ("direct", "override"), (3, 2))
+        x, target = (self.pointwise if loss in POINTWISE else self.over_classes)(loss, route)
+        upstream = self.upstream(loss, x, self.options)
+        layout = self.pick("upstream layout", LAYOUTS)
+        guessing = loss == "cross_entropy" and self.chance("one pass", 0.5)
+        with one_pass(guessing):
+            for _ in range(self.pick("calls", (1, CALLS_UNTIL_HIT)) if guessing else 1):
+                result = run(loss, x, target, upstream, route, layout, **self.options)
+        assert_all_close(result, getattr(reference, loss)(x, target, upstream, **self.options))
+
+
+def draw_and_check(seed, device):
+    draw = Draw(seed, device)
+    try:
+        draw.check()
+    except Exception as error:
+        raise AssertionError(f"seed {seed}: {draw.choices}\n{error}") from error
+
+
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_random_problems(device, batch, pytestconfig):
+    failures = []
+    seeds = range(batch, pytestconfig.getoption("draws"), BATCHES)
+    for seed in seeds:
+        try:
+            draw_and_check(seed, device)
+        except AssertionError as failure:
+            failures.append(str(failure))
+    if failures:
+        summary = f"{len(failures)} of {len(seeds)} draws failed"
+        pytest.fail("\n\n".join([summary, *failures[:3]]), pytrace=False)

@@ -1,0 +1,63 @@
+"""Runs compute-sanitizer's four tools over a workload that reaches every CUDA kernel.
+
+    python -m tools.sanitize [TOOL ...]
+
+Needs a GPU, flashloss installed, and compute-sanitizer on the PATH. Exits with 1 on any report.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+OUR_KERNELS = ("--kernel-name", "kns=flashloss")
+TOOLS = {
+    # torch probes the driver with calls that are meant to fail.
+    "memcheck": (*OUR_KERNELS, "--report-api-errors", "no"),
+    "racecheck": OUR_KERNELS,
+    "synccheck": OUR_KERNELS,
+    "initcheck": (),  # it has to see torch's kernels write our inputs
+}
+WORKLOAD = Path(__file__).with_name("sanitizer_workload.py")
+# The workload's last line, without which a clean report proves nothing.
+FINISHED = "workload finished"
+
+
+def sanitize(tool: str) -> bool:
+    command = ["compute-sanitizer", "--tool", tool, *TOOLS[tool]]
+    command += ["--error-exitcode", "1", "--print-limit", "10", "--show-backtrace", "device"]
+    started = time.monotonic()
+    result = subprocess.run(
+        [*command, sys.executable, WORKLOAD],
+        # Each tensor gets an allocation of its own, whose bounds the tools can see.
+        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    clean = result.returncode == 0 and FINISHED in result.stdout
+    # Racecheck's warnings leave the exit code alone.
+    clean &= "========= Warning" not in result.stdout
+    verdict = "clean" if clean else "FAILED"
+    print(f"{result.stdout}{tool}: {verdict} in {time.monotonic() - started:.0f} s\n", flush=True)
+    return clean
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Runs compute-sanitizer over every CUDA kernel.")
+    parser.add_argument("tools", nargs="*", metavar="TOOL", help=f"any of {', '.join(TOOLS)}")
+    tools = parser.parse_args().tools or list(TOOLS)
+    if unknown := set(tools) - set(TOOLS):
+        parser.error(f"unknown tool: {', '.join(sorted(unknown))}")
+    if not shutil.which("compute-sanitizer"):
+        parser.error("compute-sanitizer is not on the PATH; it comes with the CUDA toolkit")
+    with ThreadPoolExecutor(len(tools)) as pool:
+        return 0 if all(list(pool.map(sanitize, tools))) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,122 @@
+"""The smallest calls that reach every variant of every kernel in native/cuda/kernels.
+
+tools/sanitize.py runs this. Inputs are made on the CPU, since torch's kernels are slow to load
+under the sanitizer.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import flashloss
+
+DEVICE = sys.argv[1] if len(sys.argv) > 1 else "cuda"
+KIB = 1024
+ops = torch.ops.flashloss
+
+
+def random(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.rand(shape).to(dtype).to(DEVICE)
+
+
+def labels(rows: int, classes: int) -> Tensor:
+    target = torch.randint(classes, (rows,))
+    target[0], target[1] = classes - 1, -100
+    return target.to(DEVICE)
+
+
+def matrix(rows: int, classes: int, layout: str, dtype: torch.dtype) -> Tensor:
+    """Ends where its allocation ends, so that memcheck sees a step beyond it."""
+    if layout == "transposed":
+        return random((classes, rows), dtype).T
+    if layout == "strided":
+        return random((rows, 2 * classes), dtype)[:, 1::2]
+    return random((rows, classes), dtype)
+
+
+def read(*tensors: Tensor) -> None:
+    """Makes initcheck look at every element."""
+    for tensor in tensors:
+        tensor.detach().cpu()
+
+
+def step(loss: Callable[..., Any], input: Tensor, target: Tensor, **options: Any) -> None:
+    leaves = [input.detach().requires_grad_(), *([target] if target.requires_grad else [])]
+    result = loss(leaves[0], target, **options)
+    outputs = [result] if isinstance(result, Tensor) else list(result)
+    differentiable = [output for output in outputs if output.requires_grad]
+    upstream = [torch.ones(out.shape, dtype=out.dtype).to(DEVICE) for out in differentiable]
+    read(*outputs, *torch.autograd.grad(differentiable, leaves, upstream))
+
+
+def cross_entropy(dtype: torch.dtype) -> None:
+    size = dtype.itemsize
+    wide = torch.promote_types(dtype, torch.float32)
+    shapes = [
+        (131, 7, "contiguous"),  # tiles by rows, and a last one that is scattered
+        (136, 7, "transposed"),  # tiles by planes
+        (5, 16, "contiguous"),  # teams within a warp
+        (5, 8 * KIB // size + 1, "contiguous"),  # teams of several warps
+        (5, 333, "strided"),
+        (3, 2049, "transposed"),  # teams across warps, in two slices
+        (3, 17 * KIB // size + 1, "contiguous"),  # one block on chip
+        (3, 65 * KIB // size + 1, "contiguous"),  # a cluster, and slices
+    ]
+    for rows, classes, layout in shapes:
+        x, target = matrix(rows, classes, layout, dtype), labels(rows, classes)
+        options = {"weight": random((classes,), wide), "label_smoothing": 0.1, "softcap": 9.0}
+        read(*ops.cross_entropy_with_gradient(x, target))
+        read(*ops.cross_entropy_with_gradient(x, target, **options))
+        step(flashloss.cross_entropy, x, target)
+        step(flashloss.cross_entropy, x, target, reduction="none", return_stats=True, **options)
+
+    x, target = random((3, 333), dtype), labels(3, 333)
+    step(flashloss.cross_entropy, x, target, partial_lse=random((3, 2), wide))
+    for probability_dtype in {dtype, wide}:
+        step(flashloss.cross_entropy, x, random((3, 333), probability_dtype).requires_grad_())
+
+
+def the_rest_of_cross_entropy() -> None:
+    """Branches that do not depend on the type."""
+    for row_bytes in (800 * KIB, 2100 * KIB):  # a cluster above 8; more slices than a warp merges
+        x = random((2, row_bytes // 4 + 1), torch.float32)
+        read(ops.cross_entropy_with_gradient_(x, labels(*x.shape)), x)
+    ops._set_setting("one_pass_min_bytes", 0)
+    for rows, classes in ((4200, 3), (5, 333), (3, 9001)):  # the first has a plan of two blocks
+        x = random((rows, classes), torch.bfloat16)
+        step(flashloss.cross_entropy, x, labels(rows, classes))
+
+
+def nll(dtype: torch.dtype) -> None:
+    for layout in ("contiguous", "transposed"):
+        step(flashloss.nll_loss, matrix(301, 35, layout, dtype), labels(301, 35))
+
+
+def pointwise(dtype: torch.dtype) -> None:
+    x, y = random((4099,), dtype), random((4099,), dtype)
+    for loss in (
+        flashloss.binary_cross_entropy,
+        flashloss.binary_cross_entropy_with_logits,
+        flashloss.soft_margin_loss,
+    ):
+        step(loss, x, y)
+        step(loss, x[1:], y[1:], reduction="none")
+        step(loss, matrix(9, 131, "strided", dtype), random((9, 131), dtype).requires_grad_())
+    weight = random((1,), dtype)
+    step(flashloss.binary_cross_entropy_with_logits, x, y, weight=weight, pos_weight=weight)
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        for family in (cross_entropy, nll, pointwise):
+            family(dtype)
+    the_rest_of_cross_entropy()
+    print("workload finished")
+
+
+if __name__ == "__main__":
+    main()
