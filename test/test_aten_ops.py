@@ -102,6 +102,15 @@ def test_total_weight_of_few_samples(device, name, shape, reduction):
     assert_served_like_stock(functional(name), *args.values())
 
 
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize("name", ["nll_loss_backward", "nll_loss2d_backward"])
+def test_nll_backward_divides_by_the_total_weight_it_is_given(device, name, dtype):
+    # DTensor passes one rank's samples with the total of all ranks.
+    args = arguments(name, device, MEAN, dtype)
+    args["total_weight"] *= 4
+    assert_served_like_stock(functional(name), *args.values())
+
+
 def empty(like):
     return like.new_empty(0)
 
@@ -198,7 +207,11 @@ def test_out_refuses_to_drop_a_gradient(device, name):
     args = arguments(name, device, NONE)
     outputs = [fitting(result) for result in tree_leaves(functional(name)(*args.values()))]
     args["self"].requires_grad_()
-    assert_raises_like_stock(call_into, name, args.values(), outputs)
+
+    def differentiate():
+        call_into(name, args.values(), [output.clone() for output in outputs])[0].sum().backward()
+
+    assert_raises_like_stock(differentiate)
 
 
 def longer(tensor):

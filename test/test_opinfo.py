@@ -98,8 +98,10 @@ def test_derivatives_of_samples(samples, name, check):
         def loss(*args, function=function, kwargs=kwargs):
             return function(*args, **kwargs)
 
-        with served():
-            assert check(loss, args, fast_mode=True)
+        # A mean over samples that are all ignored is NaN, and has no finite differences.
+        if exact(loss, *args).isfinite().all():
+            with served():
+                assert check(loss, args, fast_mode=True)
 
 
 def test_error_inputs_of_functions(databases, device):
