@@ -2,7 +2,7 @@
 
 import _flashloss_autoload
 
-from . import nn
+from . import distributed, integrations, nn
 from ._functional import (
     CrossEntropyStats,
     binary_cross_entropy,
@@ -26,8 +26,10 @@ __all__ = [
     "configure",
     "cross_entropy",
     "disable",
+    "distributed",
     "enable",
     "enabled",
+    "integrations",
     "is_enabled",
     "linear_cross_entropy",
     "nll_loss",
