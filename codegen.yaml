@@ -1,0 +1,306 @@
+# Every operator of flashloss, once. tools/codegen turns this file into the C++ declarations and
+# registration; docs/architecture.md describes each kind of entry.
+
+# ---- Argument groups. `$Name` in a schema stands for the arguments; kernels receive one struct.
+
+- group: LossOptions
+  arguments: >-
+    int ignore_index=-100, str reduction="mean", float label_smoothing=0.0, float logit_scale=1.0,
+    float? softcap=None, float temperature=1.0, float z_loss=0.0, Tensor? sample_weight=None,
+    Tensor? normalizer=None
+
+- group: CrossEntropyProblem
+  arguments: >-
+    Tensor input, Tensor target, Tensor? weight=None, *, $LossOptions options, int? dim=None,
+    Tensor? partial_lse=None
+
+# Where a rank's classes lie in a sharded vocabulary, and every rank's row summaries.
+- group: Shard
+  arguments: int first_class=0, int? total_classes=None, Tensor? summaries=None
+
+- group: CrossEntropyUpstream
+  arguments: Tensor? grad_loss, Tensor? grad_logprob, Tensor? grad_lse, Tensor? grad_entropy
+
+- group: LinearProblem
+  arguments: >-
+    Tensor input, Tensor linear_weight, Tensor target, *, Tensor? linear_bias=None,
+    int? chunk_size=None, Tensor? weight=None, $LossOptions options
+
+- group: NllProblem
+  arguments: >-
+    Tensor input, Tensor target, Tensor? weight=None, int ignore_index=-100, str reduction="mean"
+
+- group: PointwiseProblem
+  arguments: >-
+    str loss, Tensor input, Tensor target, Tensor? weight, Tensor? pos_weight, str reduction
+
+# ---- Device kernels, each over one parameter struct of native/core.
+
+- kernel: plan_gradient(PlanCall)
+  backends: CPU, CUDA
+
+- kernel: cross_entropy(CrossEntropyCall)
+  backends: CPU, CUDA
+
+- kernel: nll_forward(NllCall)
+  backends: CPU, CUDA
+
+- kernel: nll_backward(NllCall)
+  backends: CPU, CUDA
+
+- kernel: pointwise(PointwiseCall)
+  backends: CPU, CUDA
+
+# ---- Cross entropy
+
+- func: cross_entropy($CrossEntropyProblem problem, bool inplace_backward=False) -> Tensor
+  dispatch:
+    CompositeImplicitAutograd, FuncTorchBatchedDecomposition: autograd::cross_entropy
+
+- func: >-
+    cross_entropy_with_stats($CrossEntropyProblem problem, bool inplace_backward=False)
+    -> (Tensor loss, Tensor logprob, Tensor lse, Tensor entropy, Tensor argmax)
+  dispatch:
+    CompositeImplicitAutograd, FuncTorchBatchedDecomposition: autograd::cross_entropy_with_stats
+
+- func: cross_entropy_forward($CrossEntropyProblem problem) -> (Tensor loss, Tensor lse)
+  dispatch:
+    CPU, CUDA, Meta: ops::cross_entropy_forward
+    Autograd: fallthrough
+
+- func: >-
+    cross_entropy_backward(Tensor grad_output, Tensor input, Tensor target, Tensor lse,
+    Tensor? weight=None, *, $LossOptions options, int? dim=None) -> Tensor
+  dispatch:
+    CPU, CUDA, Meta: ops::cross_entropy_backward
+    Autograd: fallthrough
+
+- func: >-
+    cross_entropy_with_gradient($CrossEntropyProblem problem, Tensor? grad_output=None)
+    -> (Tensor loss, Tensor grad_input)
+  dispatch:
+    CPU, CUDA, Meta: ops::cross_entropy_with_gradient
+    Autograd: fallthrough
+
+- func: >-
+    cross_entropy_with_gradient_(Tensor(a!) input, Tensor target, Tensor? weight=None, *,
+    $LossOptions options, int? dim=None, Tensor? partial_lse=None, Tensor? grad_output=None)
+    -> Tensor
+  dispatch:
+    CPU, CUDA, Meta: ops::cross_entropy_with_gradient_
+    Autograd: fallthrough
+
+- func: _summarize_shard($CrossEntropyProblem problem, $Shard shard, bool stats=False) -> Tensor
+  dispatch:
+    CPU, CUDA, Meta: ops::summarize_shard
+    Autograd: fallthrough
+
+- func: >-
+    _sharded_cross_entropy($CrossEntropyProblem problem, $Shard shard, bool stats=False,
+    bool inplace_backward=False) -> Tensor[]
+  dispatch:
+    CompositeImplicitAutograd: autograd::sharded_cross_entropy
+
+- func: >-
+    _cross_entropy_forward($CrossEntropyProblem problem, $Shard shard, bool stats=False)
+    -> (Tensor loss, Tensor logprob, Tensor lse, Tensor entropy, Tensor argmax, Tensor summaries,
+    Tensor plan)
+  dispatch:
+    CPU, CUDA, Meta: ops::traced_cross_entropy_forward
+    Autograd: not_implemented
+
+- func: >-
+    _cross_entropy_backward($CrossEntropyUpstream upstream, Tensor plan, bool[2] needed,
+    $CrossEntropyProblem problem, $Shard shard) -> (Tensor grad_input, Tensor grad_target)
+  dispatch:
+    CPU, CUDA, Meta: ops::traced_cross_entropy_backward
+    Autograd: not_implemented
+
+# At the backend key alone, this composite op would lose its gradient; at Autograd alone, it would
+# be skipped under inference_mode; at both, export would stop decomposing it.
+- override: >-
+    cross_entropy_loss(Tensor self, Tensor target, Tensor? weight=None, int reduction=Mean,
+    SymInt ignore_index=-100, float label_smoothing=0.0) -> Tensor
+  keys:
+    Autograd: previous_kernel
+    BackendSelect: redispatch
+  guard: override::refuse_cross_entropy
+  fused: override::cross_entropy
+
+# ---- Linear + cross entropy
+
+- func: linear_cross_entropy($LinearProblem problem) -> Tensor
+  dispatch:
+    CompositeImplicitAutograd, FuncTorchBatchedDecomposition: autograd::linear_cross_entropy
+
+- func: >-
+    linear_cross_entropy_with_stats($LinearProblem problem)
+    -> (Tensor loss, Tensor logprob, Tensor lse, Tensor entropy, Tensor argmax)
+  dispatch:
+    CompositeImplicitAutograd, FuncTorchBatchedDecomposition: >-
+      autograd::linear_cross_entropy_with_stats
+
+- func: >-
+    _linear_cross_entropy_forward(bool stats, bool[3] needed, $LinearProblem problem)
+    -> (Tensor loss, Tensor logprob, Tensor lse, Tensor entropy, Tensor argmax, Tensor sum_input,
+    Tensor sum_weight, Tensor sum_bias, Tensor factor)
+  dispatch:
+    CPU, CUDA, Meta: ops::traced_linear_forward
+    Autograd: not_implemented
+
+- func: >-
+    _linear_cross_entropy_backward($CrossEntropyUpstream upstream, bool[3] needed,
+    $LinearProblem problem) -> (Tensor sum_input, Tensor sum_weight, Tensor sum_bias, Tensor factor)
+  dispatch:
+    CPU, CUDA, Meta: ops::traced_linear_backward
+    Autograd: not_implemented
+
+# ---- Negative log likelihood
+
+- func: nll_loss($NllProblem problem) -> Tensor
+  dispatch:
+    CompositeImplicitAutograd, FuncTorchBatchedDecomposition: autograd::nll_loss
+
+- func: _nll_loss_forward($NllProblem problem) -> (Tensor loss, Tensor total_weight)
+  dispatch:
+    CPU, CUDA, Meta: ops::traced_nll_forward
+    Autograd: not_implemented
+
+- func: _nll_loss_backward(Tensor grad_output, Tensor total_weight, $NllProblem problem) -> Tensor
+  dispatch:
+    CPU, CUDA, Meta: ops::nll_backward
+    Autograd: not_implemented
+
+- override: >-
+    nll_loss_forward(Tensor self, Tensor target, Tensor? weight, int reduction,
+    SymInt ignore_index) -> (Tensor output, Tensor total_weight)
+  out: output
+  keys:
+    Backend: previous_kernel
+  guard: override::refuse_nll_forward
+  fused: override::nll_forward
+
+- override: >-
+    nll_loss_backward(Tensor grad_output, Tensor self, Tensor target, Tensor? weight,
+    int reduction, SymInt ignore_index, Tensor total_weight) -> Tensor
+  out: grad_input
+  keys:
+    Backend: previous_kernel
+  guard: override::refuse_nll_backward
+  fused: override::nll_backward
+
+- override: >-
+    nll_loss2d_forward(Tensor self, Tensor target, Tensor? weight, int reduction,
+    SymInt ignore_index) -> (Tensor output, Tensor total_weight)
+  out: output
+  keys:
+    Backend: previous_kernel
+  guard: override::refuse_nll2d_forward
+  fused: override::nll_forward
+
+- override: >-
+    nll_loss2d_backward(Tensor grad_output, Tensor self, Tensor target, Tensor? weight,
+    int reduction, SymInt ignore_index, Tensor total_weight) -> Tensor
+  out: grad_input
+  keys:
+    Backend: previous_kernel
+  guard: override::refuse_nll2d_backward
+  fused: override::nll_backward
+
+# ---- Pointwise losses
+
+- pointwise: >-
+    binary_cross_entropy(Tensor input, Tensor target, Tensor? weight=None, str reduction="mean")
+    -> Tensor
+  functor: BinaryCrossEntropy
+
+- pointwise: >-
+    binary_cross_entropy_with_logits(Tensor input, Tensor target, Tensor? weight=None,
+    str reduction="mean", Tensor? pos_weight=None) -> Tensor
+  functor: BinaryCrossEntropyWithLogits
+
+- pointwise: soft_margin_loss(Tensor input, Tensor target, str reduction="mean") -> Tensor
+  functor: SoftMargin
+
+- func: _pointwise_forward($PointwiseProblem problem) -> Tensor
+  dispatch:
+    CPU, CUDA, Meta: ops::traced_pointwise_forward
+    Autograd: not_implemented
+
+- func: >-
+    _pointwise_backward(Tensor grad_output, bool[2] needed, $PointwiseProblem problem)
+    -> (Tensor grad_input, Tensor grad_target)
+  dispatch:
+    CPU, CUDA, Meta: ops::traced_pointwise_backward
+    Autograd: not_implemented
+
+- override: >-
+    binary_cross_entropy(Tensor self, Tensor target, Tensor? weight=None, int reduction=Mean)
+    -> Tensor
+  out: out
+  keys:
+    Backend: previous_kernel
+  guard: override::refuse_bce
+  fused: override::bce
+
+- override: >-
+    binary_cross_entropy_backward(Tensor grad_output, Tensor self, Tensor target,
+    Tensor? weight=None, int reduction=Mean) -> Tensor
+  out: grad_input
+  keys:
+    Backend: previous_kernel
+  guard: override::refuse_bce_backward
+  fused: override::bce_backward
+
+# Stock's backward is a formula, not an op, so ours needs the Autograd key too.
+- override: >-
+    binary_cross_entropy_with_logits(Tensor self, Tensor target, Tensor? weight=None,
+    Tensor? pos_weight=None, int reduction=Mean) -> Tensor
+  out: out
+  keys:
+    Autograd: previous_kernel
+    Backend: previous_kernel
+  guard: override::refuse_bce_with_logits
+  fused: override::bce_with_logits
+
+- override: soft_margin_loss(Tensor self, Tensor target, int reduction=Mean) -> Tensor
+  out: out
+  keys:
+    Backend: previous_kernel
+  guard: override::refuse_soft_margin
+  fused: override::soft_margin
+
+- override: >-
+    soft_margin_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction)
+    -> Tensor
+  out: grad_input
+  keys:
+    Backend: previous_kernel
+  guard: override::refuse_soft_margin_backward
+  fused: override::soft_margin_backward
+
+# ---- The switch, its counters and the settings
+
+- func: _set_enabled(str device, bool enabled) -> ()
+  dispatch:
+    CompositeImplicitAutograd: override::set_enabled
+
+- func: _is_enabled(str device) -> bool
+  dispatch:
+    CompositeImplicitAutograd: override::is_enabled
+
+- func: _stats() -> str
+  dispatch:
+    CompositeImplicitAutograd: override::stats_json
+
+- func: _reset_stats() -> ()
+  dispatch:
+    CompositeImplicitAutograd: override::reset_stats
+
+- func: _set_setting(str name, int value) -> ()
+  dispatch:
+    CompositeImplicitAutograd: ops::set_setting
+
+- func: _get_setting(str name) -> int
+  dispatch:
+    CompositeImplicitAutograd: ops::get_setting

@@ -1,0 +1,1 @@
+"""Turns codegen.yaml into flashloss's C++ declarations and registration."""

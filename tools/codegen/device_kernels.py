@@ -1,0 +1,55 @@
+"""The tables through which device-agnostic operators reach the CPU and CUDA kernels."""
+
+from collections.abc import Iterator
+
+from . import cpp
+from .model import DeviceKernel, Manifest
+
+_CPU_CAPABILITIES = ("DEFAULT", "AVX2", "AVX512")
+
+
+def _declarations(kernel: DeviceKernel) -> Iterator[str]:
+    function = f"void {kernel.name}(const core::{kernel.call}& call);"
+    yield f"namespace core {{ struct {kernel.call}; }}"
+    yield f"namespace kernels {{ extern DeviceKernel<core::{kernel.call}> {kernel.name}; }}"
+    if "CPU" in kernel.backends:
+        yield from (f"namespace cpu::{name} {{ {function} }}" for name in _CPU_CAPABILITIES)
+    if "CUDA" in kernel.backends:
+        yield f"namespace cuda {{ {function} }}"
+
+
+def _table(kernel: DeviceKernel) -> str:
+    on_cpu = f"FLASHLOSS_BEST_CPU_KERNEL({kernel.name})" if "CPU" in kernel.backends else "nullptr"
+    return f"DeviceKernel<core::{kernel.call}> kernels::{kernel.name}{{{on_cpu}}};"
+
+
+def _cuda_registration(manifest: Manifest) -> Iterator[str]:
+    yield "[[maybe_unused]] static const bool registered = [] {"
+    for kernel in manifest.device_kernels:
+        if "CUDA" in kernel.backends:
+            yield f"  kernels::{kernel.name}.cuda = cuda::{kernel.name};"
+    yield "  return true;"
+    yield "}();"
+
+
+def _pointwise_list(manifest: Manifest) -> Iterator[str]:
+    losses = manifest.pointwise_losses
+    names = ", ".join(f'"{loss.operator.name}"' for loss in losses)
+    yield f"namespace core {{ inline constexpr const char* kPointwiseNames[] = {{{names}}}; }}"
+    yield "template <class Visit>"
+    yield "void visit_pointwise_loss(int index, Visit&& visit) {"
+    for index, loss in enumerate(losses):
+        yield f"  if (index == {index}) visit(core::{loss.functor}{{}});"
+    yield "}"
+
+
+def files(manifest: Manifest) -> dict[str, str]:
+    kernels = manifest.device_kernels
+    declarations = dict.fromkeys(line for kernel in kernels for line in _declarations(kernel))
+    own_header = ['"generated/DeviceKernels.h"']
+    return {
+        "DeviceKernels.h": cpp.header(['"ops/device_kernel.h"'], declarations),
+        "RegisterCpuKernels.cpp": cpp.source(own_header, map(_table, kernels)),
+        "cuda/RegisterCudaKernels.cpp": cpp.source(own_header, _cuda_registration(manifest)),
+        "PointwiseLosses.h": cpp.header(['"core/pointwise_losses.h"'], _pointwise_list(manifest)),
+    }

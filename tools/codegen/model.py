@@ -1,0 +1,63 @@
+"""The entries of codegen.yaml, once parsed and checked."""
+
+from dataclasses import dataclass, field
+
+from torchgen.model import Argument, FunctionSchema
+
+
+@dataclass(frozen=True)
+class Group:
+    """Arguments that several schemas share and that kernels receive as one struct."""
+
+    name: str
+    text: str
+    parameters: tuple["Parameter", ...]
+
+
+@dataclass(frozen=True)
+class GroupUse:
+    name: str
+    group: Group
+
+
+Parameter = Argument | GroupUse
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    text: str
+    schema: FunctionSchema
+    parameters: tuple[Parameter, ...]
+    dispatch: dict[str, str]
+
+
+@dataclass(frozen=True)
+class PointwiseLoss:
+    operator: Operator
+    functor: str
+
+
+@dataclass(frozen=True)
+class DeviceKernel:
+    name: str
+    call: str
+    backends: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Override:
+    schema: FunctionSchema
+    out_schema: FunctionSchema | None
+    fallback_by_key: dict[str, str]
+    guard: str
+    fused: str
+
+
+@dataclass
+class Manifest:
+    groups: dict[str, Group] = field(default_factory=dict)
+    operators: list[Operator] = field(default_factory=list)
+    pointwise_losses: list[PointwiseLoss] = field(default_factory=list)
+    device_kernels: list[DeviceKernel] = field(default_factory=list)
+    overrides: list[Override] = field(default_factory=list)
