@@ -27,5 +27,7 @@ function(add_cpu_kernel_objects name capability)
   add_host_objects(${name} ${ARGN})
   target_compile_definitions(${name} PRIVATE
       CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
-  target_compile_options(${name} PRIVATE ${${capability}_FLAGS})
+  # GCC 12 mistakes the undefined vectors in its own AVX-512 header for faults.
+  target_compile_options(${name} PRIVATE ${${capability}_FLAGS}
+      -Wno-uninitialized -Wno-maybe-uninitialized)
 endfunction()

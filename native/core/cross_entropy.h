@@ -1,0 +1,170 @@
+// The arithmetic of cross entropy for one row: from its summary to its loss, its statistics and
+// its gradient. kPlain promises call.is_plain(), and compiles every option out.
+#pragma once
+
+#include "core/class_terms.h"
+
+namespace flashloss::core {
+
+// A sample's target.
+struct RowTarget {
+  Label label;
+  int64_t column = -1;  // the target's place in this shard's row, or -1
+
+  FLASHLOSS_INLINE RowTarget() {}
+
+  FLASHLOSS_INLINE RowTarget(const CrossEntropyCall& call, int64_t row) {
+    label = call.targets ? call.targets.at(row) : Label{-1, true, false};
+    const int64_t local = label.value - call.first_class;
+    if (label.kept && uint64_t(local) < uint64_t(call.classes)) column = local;
+  }
+};
+
+// M is the scalar Math with which the row was summarised.
+template <class M, bool kPlain>
+class CrossEntropyRow {
+  using Real = typename M::Value;
+  using Exact = ScalarMath<Real>;
+
+ public:
+  FLASHLOSS_INLINE CrossEntropyRow(const CrossEntropyCall& call, int64_t row,
+                                   const RowTarget& target, const RowSummary<Real>& summary)
+      : call_(call), row_(row), label_(target.label), summary_(summary), max_(summary.max) {
+    if (!label_.kept) return;
+    const ClassSums<Real>& sums = summary.sums;
+    const Transformed<M, kPlain, 1> at_target(call, {summary.target_logit});
+    const Real target_u = at_target.u[0];
+    if (!kPlain && call.transform == Transform::kTanh) target_slope_ = at_target.tanh_slope[0];
+    if (call.known_lse) {
+      take_lse(call.known_lse[row], target_u);
+    } else {
+      excess_ = (sums.ties - 1) + sums.rest;
+      top_probability_ = 1 / (sums.ties + sums.rest);
+    }
+    target_gap_ = call.targets ? target_u - max_ : 0;
+    if (call.targets) {
+      class_weight_ =
+          call.class_weight ? static_cast<const Real*>(call.class_weight)[label_.value] : Real(1);
+    }
+    if (call.sample_weight) sample_weight_ = static_cast<const Real*>(call.sample_weight)[row];
+  }
+
+  // Writes every per-sample output, and returns the row's share of a reduced loss.
+  FLASHLOSS_INLINE Totals store_outputs() const {
+    call_.targets.assert_in_range(label_, row_);
+    if (call_.summaries) static_cast<RowSummary<Real>*>(call_.summaries)[row_] = summary_;
+    const Real log_sum = this->log_sum();
+    const Real loss = label_.kept ? this->loss(log_sum) : 0;
+    if (call_.loss && call_.reduction == Reduction::kNone) call_.loss.store(row_, loss);
+    if (call_.lse) call_.lse.store(row_, label_.kept ? double(gain()) * max_ + log_sum : 0);
+    if (!kPlain && call_.argmax) {
+      call_.logprob.store(row_, label_.kept ? gain() * target_gap_ - log_sum : 0);
+      call_.entropy.store(row_, label_.kept ? log_sum - gain() * mean_gap() : 0);
+      call_.argmax[row_] = label_.kept ? summary_.leader.index : -1;
+    }
+    return {loss, class_weight_};
+  }
+
+  // For a kept row.
+  FLASHLOSS_INLINE RowGradient<Real> gradient(Real shared_upstream) const {
+    const Real upstream = this->upstream(shared_upstream), rate = call_.rate.as<Real>();
+    const Real chain = kPlain ? gain() : gain() * call_.slope.as<Real>();
+    // The coefficients of p - onehot, of p alone, and of p * gap.
+    Real hard = upstream * hard_weight(), soft = 0, moment = 0;
+    if (call_.z_loss.wide != 0) soft = upstream * 2 * call_.z_loss.as<Real>() * lse(log_sum());
+    if (!kPlain && call_.tracks_stats) {
+      if (call_.grad_logprob) hard -= call_.grad_logprob.load<Real>(row_);
+      if (call_.grad_lse) soft += call_.grad_lse.load<Real>(row_);
+      if (call_.grad_entropy) moment = -gain() * call_.grad_entropy.load<Real>(row_);
+      soft -= moment * mean_gap();
+    }
+    const Real spread = kPlain ? 0 : upstream * mass();
+    const Real below_one = excess_ * top_probability_;
+
+    RowGradient<Real> result;
+    result.max = max_;
+    result.rate = rate;
+    result.per_e = chain * (hard + soft + spread) * top_probability_;
+    result.per_moment = chain * moment * top_probability_;
+    result.per_q = chain * upstream;
+    result.mass = mass();
+    result.at_maximum = chain * (soft * top_probability_ - spread * below_one);
+
+    const Real p = Exact::exp2(target_gap_ * rate) * top_probability_;
+    Real at_target = p * (soft + spread) - hard * (target_gap_ == 0 ? below_one : 1 - p);
+    if constexpr (!kPlain) {
+      if (p != 0) at_target += p * moment * target_gap_;
+      at_target -= upstream * class_weight_ * call_.smoothing_share.as<Real>();
+      at_target *= target_slope_;
+    }
+    result.at_target = chain * at_target;
+    return result;
+  }
+
+  // The gradient of a probability target, from its class's logit and weight.
+  FLASHLOSS_INLINE Real target_gradient(Real shared_upstream, Real x, Real weight) const {
+    const Real u = Transformed<M, kPlain, 1>(call_, {x}).u[0];
+    const Real surprise = log_sum() - gain() * (u - max_);
+    return weighted<Exact>(upstream(shared_upstream) * weight * (1 - call_.smoothing.as<Real>()),
+                           surprise);
+  }
+
+ private:
+  // Splits a log-sum-exp that the caller gave into a reference point and a small logarithm.
+  FLASHLOSS_INLINE void take_lse(double lse, Real target_u) {
+    if (summary_.sums.ties == 0) {  // the row was not read
+      const bool confident = lse - double(gain()) * target_u < 1;
+      max_ = confident ? target_u : Real(lse / gain());
+    }
+    known_log_sum_ = Real(lse - double(gain()) * max_);
+    excess_ = std::expm1(known_log_sum_);
+    top_probability_ = Exact::exp(-known_log_sum_);
+  }
+
+  FLASHLOSS_INLINE Real gain() const { return call_.gain.as<Real>(); }
+
+  FLASHLOSS_INLINE Real log_sum() const {
+    return call_.known_lse ? known_log_sum_ : Exact::log1p(excess_);
+  }
+
+  FLASHLOSS_INLINE Real lse(Real log_sum) const { return Exact::fma(gain(), max_, log_sum); }
+
+  FLASHLOSS_INLINE Real mean_gap() const { return summary_.sums.moment * top_probability_; }
+
+  FLASHLOSS_INLINE Real hard_weight() const {
+    return kPlain ? class_weight_ : class_weight_ * (1 - call_.smoothing.as<Real>());
+  }
+
+  // Uniform smoothing's mass is known without the rounding of a sum.
+  FLASHLOSS_INLINE Real mass() const {
+    return call_.probabilities || call_.class_weight ? summary_.sums.mass
+                                                     : call_.smoothing.as<Real>();
+  }
+
+  FLASHLOSS_INLINE Real loss(Real log_sum) const {
+    Real loss = hard_weight() * log_sum + weighted<Exact>(hard_weight(), -gain() * target_gap_);
+    if (!kPlain && call_.spreads()) loss += mass() * log_sum + gain() * summary_.sums.spread;
+    if (call_.z_loss.wide != 0) loss += call_.z_loss.as<Real>() * lse(log_sum) * lse(log_sum);
+    return weighted<Exact>(sample_weight_, loss);
+  }
+
+  FLASHLOSS_INLINE Real upstream(Real shared_upstream) const {
+    const bool per_sample = call_.reduction == Reduction::kNone && call_.grad_loss;
+    return sample_weight_ * (per_sample ? call_.grad_loss.load<Real>(row_) : shared_upstream);
+  }
+
+  const CrossEntropyCall& call_;
+  int64_t row_;
+  Label label_;
+  RowSummary<Real> summary_;
+  Real max_;
+  Real excess_ = 0;           // the sum of e, less 1
+  Real top_probability_ = 0;  // 1 over the sum of e
+  Real known_log_sum_ = 0;
+  Real target_gap_ = 0;
+  Real target_slope_ = 1;
+  Real class_weight_ = 0;
+  Real sample_weight_ = 1;
+};
+
+}  // namespace flashloss::core

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <ATen/Parallel.h>
+
+#include <numeric>
+#include <vector>
+
+#include "core/portability.h"
+
+namespace flashloss::cpu::CPU_CAPABILITY {
+
+// Elements that are worth a thread.
+inline constexpr int64_t kPieceElements = 16384;
+
+// Sums part(begin, end) over pieces of [0, count). The pieces do not depend on the number of
+// threads, and so neither do the sum's bits.
+template <class Part>
+auto parallel_sum(int64_t count, int64_t piece, const Part& part) {
+  using Sum = decltype(part(0, 0));
+  std::vector<Sum> sums(core::divide_up(count, piece));
+  at::parallel_for(0, std::ssize(sums), 1, [&](int64_t first, int64_t last) {
+    for (int64_t i = first; i < last; ++i)
+      sums[i] = part(i * piece, std::min(count, (i + 1) * piece));
+  });
+  return std::accumulate(sums.begin(), sums.end(), Sum{});
+}
+
+}  // namespace flashloss::cpu::CPU_CAPABILITY

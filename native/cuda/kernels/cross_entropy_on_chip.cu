@@ -1,0 +1,88 @@
+// A cluster to each row and a block to each slice. The row stays in shared memory while its sum is
+// reduced, so the logits are read once and the gradient is written once.
+#include "cuda/kernels/row_pass.cuh"
+#include "cuda/kernels/staged_slice.cuh"
+#include "cuda/reduce/cluster.cuh"
+
+namespace flashloss::cuda {
+namespace {
+
+template <class T, bool kPlain>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kPlain>)
+    on_chip(const __grid_constant__ CrossEntropyCall call, RowCut cut) {
+#if __CUDA_ARCH__ >= 900
+  using Slice = RowSlice<T, kPlain>;
+  using Real = typename Slice::Real;
+  extern __shared__ __align__(kStagingSlackBytes) char shared[];
+  constexpr AdjacentTeam team{kBlockThreads};
+  const int64_t row = blockIdx.x / unsigned(cut.slices);
+  const int part = blockIdx.x % unsigned(cut.slices);
+  const Slice slice = Slice::at(call, row, cut, part);
+  const RowTarget target(call, row);
+  const bool writes_gradient = call.writes_gradient();
+  const auto store = [&](const RowSummary<Real>& summary) {
+    if (part == 0 && threadIdx.x == 0)
+      static_cast<RowSummary<Real>*>(call.summaries)[row] = summary;
+  };
+  if (!target.label.kept) {
+    store({});
+    if (writes_gradient) slice.write_zeros(team);
+    return;
+  }
+
+  const ClusterExchange<RowSummary<Real>> exchange(cut.slices);
+  StagedSlice<T> staged(slice.in(call.logits), shared);
+  const Real upstream = call.shared_upstream();
+  RowSummary<Real> own = slice.summarize(team, staged.span(), [&](int end) { staged.await(end); });
+  staged.await(slice.count);
+  merge_in_team<kPlain>(call, team, own);
+  own.target_logit = slice.target_logit(staged.span(), target);
+
+  const Words<RowSummary<Real>>* parts = exchange.gather(own, part);
+  const RowSummary<Real> summary =
+      merge_parts<kPlain, Real>(call, AdjacentTeam{merging_lanes(cut.slices)}, cut.slices,
+                                [&](int index) { return parts[index].value(); });
+  store(summary);
+  if (!writes_gradient) return;
+  slice.write_gradient(team, staged.span(), target,
+                       typename Slice::Row(call, row, target, summary).gradient(upstream));
+#endif
+}
+
+}  // namespace
+
+bool on_chip_kernel_was_compiled() {
+  cudaFuncAttributes attributes{};
+  cudaFuncGetAttributes(&attributes, on_chip<float, true>);
+  return attributes.ptxVersion >= 90;
+}
+
+bool launch_on_chip(const Launch& launch, const CrossEntropyCall& call, RowCut cut) {
+  bool fits = true;
+  visit_variant(call, [&]<class T>(core::Type<T>, auto plain) {
+    const auto kernel = on_chip<T, plain>;
+    cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+    cluster.val.clusterDim = {unsigned(cut.slices), 1, 1};
+    const cudaLaunchConfig_t config{dim3(unsigned(call.samples.count * cut.slices)),
+                                    dim3(kBlockThreads),
+                                    cut.slice_classes * sizeof(T) + kStagingSlackBytes,
+                                    launch.stream,
+                                    &cluster,
+                                    1};
+    // Always the largest, so that threads that launch at once cannot lower it for one another.
+    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                         kLargestOnChipSliceBytes + kStagingSlackBytes);
+    if (cut.slices > kPortableClusterBlocks) {
+      int clusters = 0;
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+      if (cudaOccupancyMaxActiveClusters(&clusters, kernel, &config) != cudaSuccess) {
+        cudaGetLastError();  // a refusal of the size is an answer, not a fault
+      }
+      fits = clusters > 0;
+    }
+    if (fits) cudaLaunchKernelEx(&config, kernel, call, cut);
+  });
+  return fits;
+}
+
+}  // namespace flashloss::cuda

@@ -1,0 +1,170 @@
+// Cross entropy in steps, each of which streams: summarise slices of rows, merge the summaries into
+// outputs, and write gradients from the merged summaries.
+#include "cuda/kernels/row_pass.cuh"
+#include "cuda/reduce/grid.cuh"
+
+namespace flashloss::cuda {
+namespace {
+
+FLASHLOSS_INLINE int64_t count_pieces(const CrossEntropyCall& call, const RowCut& cut) {
+  return core::divide_up(call.samples.count, cut.team.per_block()) * cut.slices;
+}
+
+// Calls visit(slice, its index) in every thread. Beyond the last row, the slice is empty.
+template <class Slice, class Visit>
+__device__ __forceinline__ void for_each_slice(const CrossEntropyCall& call, const RowCut& cut,
+                                               Visit visit) {
+  const int64_t pieces = count_pieces(call, cut);
+  for (int64_t piece = blockIdx.x; piece < pieces; piece += gridDim.x) {
+    const int64_t group = piece / cut.slices;
+    const int index = int(piece - group * cut.slices);
+    Slice slice =
+        Slice::at(call, group * cut.team.per_block() + Team{cut.team}.index(), cut, index);
+    if (slice.row >= call.samples.count) slice.count = 0;
+    visit(slice, index);
+  }
+}
+
+template <class Real>
+__device__ __forceinline__ RowSummary<Real> known_summary(const CrossEntropyCall& call, int64_t row,
+                                                          int part = 0) {
+  return static_cast<const RowSummary<Real>*>(
+      call.known_summaries)[part * call.samples.count + row];
+}
+
+template <class T, bool kPlain>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kPlain>)
+    summarize_slices(const __grid_constant__ CrossEntropyCall call, RowCut cut) {
+  using Slice = RowSlice<T, kPlain>;
+  using Real = typename Slice::Real;
+  const Team team{cut.team};
+  for_each_slice<Slice>(call, cut, [&](Slice slice, int index) {
+    const bool has_row = slice.count > 0;
+    const RowTarget target = has_row ? RowTarget(call, slice.row) : RowTarget();
+    if (!target.label.kept) slice.count = 0;
+    const Span<T> logits = slice.in(call.logits);
+    const Real target_logit = slice.target_logit(logits, target);
+    RowSummary<Real> summary = slice.summarize(team, logits);
+    merge_in_team<kPlain>(call, team, summary);
+    summary.target_logit = target_logit;
+    if (has_row && team.rank() == 0) {
+      static_cast<RowSummary<Real>*>(call.summaries)[index * call.samples.count + slice.row] =
+          summary;
+    }
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kBlockThreads)
+    finish_rows(const __grid_constant__ CrossEntropyCall call, GridScratch scratch) {
+  using Real = core::RealOf<T>;
+  const AdjacentTeam team{merging_lanes(call.known_parts)};
+  const int per_block = kBlockThreads / team.size;
+  core::Totals totals;
+  for (int64_t first_row = int64_t(blockIdx.x) * per_block; first_row < call.samples.count;
+       first_row += int64_t(gridDim.x) * per_block) {
+    const int64_t row = first_row + team.index();
+    const bool has_row = row < call.samples.count;
+    const RowTarget target = has_row ? RowTarget(call, row) : RowTarget();
+    RowSummary<Real> summary =
+        merge_parts<false, Real>(call, team, has_row ? call.known_parts : 0,
+                                 [&](int part) { return known_summary<Real>(call, row, part); });
+    if (!has_row || team.rank() != 0) continue;
+    if (call.known_parts == 0 && target.column >= 0) {
+      summary.target_logit =
+          Real(call.logits.row<T>(call.samples, row)[target.column * call.logits.class_stride]);
+    }
+    totals = totals + typename RowSlice<T, false>::Row(call, row, target, summary).store_outputs();
+  }
+  if (call.reduces_loss()) {
+    grid_sum(totals, scratch, [&](core::Totals sum) { call.store_reduced_loss(sum); });
+  }
+}
+
+template <class T, bool kPlain>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kPlain>)
+    gradient_slices(const __grid_constant__ CrossEntropyCall call, RowCut cut,
+                    core::UpstreamHistory* histories) {
+  using Slice = RowSlice<T, kPlain>;
+  using Real = typename Slice::Real;
+  if (grid_thread() == 0) call.record_upstream(histories);
+  if (!call.writes_gradient()) return;
+  const Real upstream = call.shared_upstream();
+  const Team team{cut.team};
+  for_each_slice<Slice>(call, cut, [&](Slice slice, int) {
+    if (slice.count == 0) return;
+    const RowSummary<Real> summary = known_summary<Real>(call, slice.row);
+    const RowTarget target(call, slice.row);
+    if (!target.label.kept) return slice.write_zeros(team);
+    slice.write_gradient(team, slice.in(call.logits), target,
+                         typename Slice::Row(call, slice.row, target, summary).gradient(upstream));
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kBlockThreads)
+    target_gradient(const __grid_constant__ CrossEntropyCall call, RowCut cut) {
+  using Slice = RowSlice<T, false>;
+  using Real = typename Slice::Real;
+  const Real upstream = call.shared_upstream();
+  const Team team{cut.team};
+  for_each_slice<Slice>(call, cut, [&](Slice slice, int) {
+    if (slice.count == 0) return;
+    const typename Slice::Row result(call, slice.row, RowTarget(call, slice.row),
+                                     known_summary<Real>(call, slice.row));
+    const Span<T> logits = slice.in(call.logits);
+    const Real* weights = static_cast<const Real*>(call.class_weight);
+    const auto write = [&]<class U>(Span<U> out) {
+#pragma unroll 4
+      for (int i = team.rank(); i < slice.count; i += team.size) {
+        const Real weight = weights ? weights[call.first_class + slice.first + i] : 1;
+        out.data[i * out.stride] =
+            U(result.target_gradient(upstream, Real(logits.data[i * logits.stride]), weight));
+      }
+    };
+    if (call.target_gradient.dtype == call.logits.dtype) {
+      write(slice.template in<T>(call.target_gradient));
+    } else {
+      write(slice.template in<Real>(call.target_gradient));
+    }
+  });
+}
+
+}  // namespace
+
+void launch_summarize_slices(const Launch& launch, const CrossEntropyCall& call, RowCut cut) {
+  visit_variant(call, [&]<class T>(core::Type<T>, auto plain) {
+    const auto kernel = summarize_slices<T, plain>;
+    const int64_t pieces = count_pieces(call, cut);
+    const int grid =
+        tune("T_SUMRES", 0) ? resident_grid(launch, kernel, pieces) : full_grid(pieces);
+    kernel<<<grid, kBlockThreads, 0, launch.stream>>>(call, cut);
+  });
+}
+
+void launch_finish_rows(const Launch& launch, const CrossEntropyCall& call) {
+  core::visit_floating(call.logits.dtype, [&]<class T>(core::Type<T>) {
+    const int64_t threads = call.samples.count * merging_lanes(call.known_parts);
+    const int grid = resident_grid(launch, finish_rows<T>, core::divide_up(threads, kBlockThreads));
+    finish_rows<T><<<grid, kBlockThreads, 0, launch.stream>>>(call, launch.scratch);
+  });
+}
+
+void launch_gradient_slices(const Launch& launch, const CrossEntropyCall& call, RowCut cut) {
+  visit_variant(call, [&]<class T>(core::Type<T>, auto plain) {
+    const auto kernel = gradient_slices<T, plain>;
+    const int64_t pieces = count_pieces(call, cut);
+    const int grid = call.guess == core::Guess::kNone ? full_grid(pieces)
+                                                      : resident_grid(launch, kernel, pieces);
+    kernel<<<grid, kBlockThreads, 0, launch.stream>>>(call, cut, launch.histories);
+  });
+}
+
+void launch_target_gradient(const Launch& launch, const CrossEntropyCall& call, RowCut cut) {
+  core::visit_floating(call.logits.dtype, [&]<class T>(core::Type<T>) {
+    target_gradient<T>
+        <<<full_grid(count_pieces(call, cut)), kBlockThreads, 0, launch.stream>>>(call, cut);
+  });
+}
+
+}  // namespace flashloss::cuda

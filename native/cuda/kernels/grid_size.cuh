@@ -1,0 +1,32 @@
+// How many blocks to launch for a kernel that loops over its work.
+#pragma once
+
+#include "cuda/kernels/launch.h"
+
+namespace flashloss::cuda {
+
+// No more than run at once, so that a grid sum has few terms and an early exit costs little.
+template <class Kernel>
+int resident_grid(const Launch& launch, Kernel kernel, int64_t wanted, int threads = kBlockThreads,
+                  size_t shared_bytes = 0) {
+  int per_multiprocessor = 1;
+  if (wanted > launch.multiprocessors) {  // small calls are spared the query
+    cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_multiprocessor, kernel, threads,
+                                                  shared_bytes);
+  }
+  per_multiprocessor = std::clamp(per_multiprocessor, 1, GridScratch::kMaxBlocksPerMultiprocessor);
+  return int(std::clamp<int64_t>(wanted, 1, per_multiprocessor * launch.multiprocessors));
+}
+
+// A block for each piece of work, which the hardware balances better.
+inline int full_grid(int64_t wanted) {
+  return int(std::clamp<int64_t>(wanted, 1, std::numeric_limits<int>::max()));
+}
+
+__device__ __forceinline__ int64_t grid_thread() {
+  return int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+}
+
+__device__ __forceinline__ int64_t grid_threads() { return int64_t(gridDim.x) * blockDim.x; }
+
+}  // namespace flashloss::cuda

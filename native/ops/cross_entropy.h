@@ -1,0 +1,51 @@
+// One pass of cross entropy, on any device. Every operator of the family is a request for one.
+#pragma once
+
+#include "core/cross_entropy_call.h"
+#include "ops/checks.h"
+
+namespace flashloss::ops {
+
+struct CrossEntropyShape {
+  int64_t class_dim;
+  Shape samples;
+  core::Reduction reduction;
+  bool has_probabilities;
+};
+
+CrossEntropyShape check_cross_entropy(const CrossEntropyProblem& problem, const Shard& shard = {},
+                                      bool stats = false);
+
+struct CrossEntropyRequest {
+  bool loss = false;
+  std::optional<at::ScalarType> loss_dtype;  // by default the input's real_type
+  bool stats = false;
+  bool lse = false;  // alone, and in float64
+  bool summaries = false;
+  bool for_backward = false;  // a plan, and summaries unless they are cheaper to compute again
+
+  bool gradient = false;
+  bool target_gradient = false;
+  at::Tensor gradient_buffer;     // where to write it, which may be the input
+  CrossEntropyUpstream upstream;  // with none of these, the loss's is 1
+  core::Guess guess = core::Guess::kNone;
+
+  at::Tensor known_lse;
+  at::Tensor known_plan;
+  bool targets_checked = false;
+  int64_t first_row = 0;  // of this chunk, for error messages
+};
+
+// What was not requested is undefined.
+struct CrossEntropyResult {
+  at::Tensor loss, logprob, lse, entropy, argmax, summaries, plan, gradient, target_gradient;
+};
+
+CrossEntropyResult run_cross_entropy(const CrossEntropyProblem& problem,
+                                     const CrossEntropyRequest& request, const Shard& shard = {});
+
+// Allocates the loss and the statistics that are requested.
+CrossEntropyResult new_loss_outputs(const at::Tensor& input, const Shape& samples,
+                                    core::Reduction reduction, const CrossEntropyRequest& request);
+
+}  // namespace flashloss::ops

@@ -1,0 +1,27 @@
+#include "ops/settings.h"
+
+#include "generated/Operators.h"
+#include "ops/device_kernel.h"
+
+namespace flashloss {
+
+settings::Setting settings::one_pass_gradient = 1;
+settings::Setting settings::check_targets = 0;
+settings::Setting settings::skip_ignored_tokens = 1;
+settings::Setting settings::one_pass_min_bytes = 8 << 20;
+
+int64_t (*kernels::cuda_capture_id)(c10::DeviceIndex) = nullptr;
+
+static settings::Setting& setting_named(std::string_view name) {
+  if (name == "one_pass_gradient") return settings::one_pass_gradient;
+  if (name == "check_targets") return settings::check_targets;
+  if (name == "skip_ignored_tokens") return settings::skip_ignored_tokens;
+  TORCH_CHECK_VALUE(name == "one_pass_min_bytes", "flashloss has no setting '", name, "'");
+  return settings::one_pass_min_bytes;
+}
+
+void ops::set_setting(c10::string_view name, int64_t value) { setting_named(name) = value; }
+
+int64_t ops::get_setting(c10::string_view name) { return setting_named(name); }
+
+}  // namespace flashloss

@@ -1,0 +1,58 @@
+#include "ops/targets.h"
+
+#include <ATen/ATen.h>
+
+#include "generated/DeviceKernels.h"
+#include "ops/settings.h"
+
+namespace flashloss::ops {
+
+int64_t count_kept_targets(const at::Tensor& target, int64_t ignore_index, int64_t classes) {
+  Binding binding(at::kCPU);
+  const core::IndexTargets targets = bind_targets(binding, target.cpu(), ignore_index, classes);
+  int64_t kept = 0;
+  for (int64_t row = 0, rows = target.numel(); row < rows; ++row) {
+    const core::Label label = targets.at(row);
+    TORCH_CHECK_INDEX(!label.out_of_range, "Target ", label.value,
+                      " is out of bounds. flashloss: target ", label.value, " in row ", row,
+                      " is out of range for ", classes, " classes");
+    kept += label.kept;
+  }
+  return kept;
+}
+
+void check_target_range(const at::Tensor& target, int64_t ignore_index, int64_t classes) {
+  if (target.is_cpu() || (settings::check_targets && !capture_id(target.device()))) {
+    count_kept_targets(target, ignore_index, classes);
+  }
+}
+
+core::IndexTargets bind_targets(Binding& binding, const at::Tensor& target, int64_t ignore_index,
+                                int64_t classes) {
+  return {read_address(binding.hold(target.contiguous())), dtype_of(target), ignore_index, classes};
+}
+
+at::Tensor new_plan(const at::Tensor& input) {
+  return at::empty({sizeof(core::Plan) / sizeof(double)}, input.options().dtype(at::kDouble));
+}
+
+core::Plan* plan_in(const at::Tensor& plan) {
+  return static_cast<core::Plan*>(write_address(plan));
+}
+
+core::Divisor divisor_in(const at::Tensor& plan) { return {.stored = output_values(plan)}; }
+
+at::Tensor weigh_kept_targets(const at::Tensor& target, const at::Tensor& weight,
+                              int64_t ignore_index, int64_t classes) {
+  Binding binding(target.device());
+  const at::Tensor plan = new_plan(target);
+  kernels::plan_gradient(binding.device(),
+                         {.samples = target.numel(),
+                          .targets = bind_targets(binding, target, ignore_index, classes),
+                          .class_weight = binding.values(weight, {classes}),
+                          .divisor = {.is_kept_weight = true},
+                          .plan = plan_in(plan)});
+  return plan;
+}
+
+}  // namespace flashloss::ops
