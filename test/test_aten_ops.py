@@ -1,7 +1,5 @@
 """The overridden aten ops, called directly and through their out= overloads."""
 
-import warnings
-
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -127,13 +125,13 @@ def transposed(like):
 @every_reduction
 @pytest.mark.parametrize("make_output", [empty, fitting, transposed])
 @every_op
-def test_out_is_filled_and_returned(device, name, make_output, reduction):
+def test_out_is_filled_and_returned(device, name, make_output, reduction, capfd):
     args = arguments(name, device, reduction).values()
     expected = tree_leaves(functional(name)(*args))
     outputs = [make_output(result) for result in expected]
-    with served(name), warnings.catch_warnings():
-        warnings.simplefilter("error")
+    with served(name):
         returned = call_into(name, args, outputs)
+    assert "was resized" not in capfd.readouterr().err
     assert all(result is output for result, output in zip(returned, outputs, strict=True))
     torch.testing.assert_close(outputs, expected, rtol=0, atol=0)
     assert_agree(outputs[0], tree_leaves(exact(functional(name), *args))[0])
@@ -155,12 +153,14 @@ def test_out_writes_nothing_around_a_strided_output(device, name, reduction):
 
 @pytest.mark.parametrize("reduction", [NONE, MEAN])
 @every_op
-def test_out_of_another_shape_is_resized_with_a_warning(device, name, reduction):
+def test_out_of_another_shape_is_resized_with_a_warning(device, name, reduction, capfd):
     args = arguments(name, device, reduction).values()
     expected = tree_leaves(functional(name)(*args))
     outputs = [result.new_zeros(2, 2) for result in expected]
-    with served(name), pytest.warns(UserWarning, match="was resized"):
+    with served(name):
         call_into(name, args, outputs)
+    # torch.ops prints C++ warnings, where torch's functions raise Python's.
+    assert "was resized" in capfd.readouterr().err
     torch.testing.assert_close(outputs, expected, rtol=0, atol=0)
 
 

@@ -193,18 +193,15 @@ def test_backward_inside_autocast(device, override):
     assert_served_like_stock(step, *CROSS_ENTROPY.arguments(device, torch.bfloat16))
 
 
-def checkpointed(function, reentrant):
-    def forward(input, target):
-        return checkpoint(lambda x: function(x * 1, target), input, use_reentrant=reentrant)
-
-    return forward
+def checkpointed(function, input, target, reentrant=False, **options):
+    return checkpoint(lambda x: function(x * 1, target, **options), input, use_reentrant=reentrant)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(device, loss, reentrant):
     def step(input, target):
         input = input.detach().requires_grad_()
-        value = checkpointed(loss.function, reentrant)(input, target)
+        value = checkpointed(loss.function, input, target, reentrant)
         (value * 3).backward()
         return value, input.grad
 
@@ -312,11 +309,14 @@ def test_backward_does_not_trust_an_overflowed_total_weight(device, override):
 def test_switch_flipped_before_recomputation_is_never_silently_wrong(device, loss, first):
     halves = [contextlib.nullcontext, switched_off][:: 1 if first == "ours" else -1]
     input, target = loss.arguments(device)
+    # Checkpointing tells saved tensors apart by their shapes alone.
+    options = {"pos_weight": torch.rand_like(input)} if "logits" in loss.forward_op else {}
+    expected = exact(with_gradients(loss.function), input, target, **options)
     with halves[0]():
-        value = checkpointed(loss.function, reentrant=False)(input, target)
+        value = checkpointed(loss.function, input, target, **options)
     with halves[1](), contextlib.suppress(CheckpointError):
         value.backward(upstream_for(value))
-        assert_agree((value, input.grad), exact(with_gradients(loss.function), input, target))
+        assert_agree((value, input.grad), expected)
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
