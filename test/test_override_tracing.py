@@ -168,7 +168,7 @@ def test_torch_func(device, override, loss):
 
     input, target = loss.arguments(device, torch.float64)
     assert_agree(transforms(input.detach(), target), exact(transforms, input.detach(), target))
-    assert loss.forward_op in fallbacks() or loss.forward_op not in OWN_NODES
+    assert ("cross_entropy_loss" in fallbacks()) == (loss.function is F.cross_entropy)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
