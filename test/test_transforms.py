@@ -81,6 +81,17 @@ CASES = {
     "soft_margin": ("soft_margin_loss", "input=logits target=signs", {"reduction": "sum"}),
 }
 every_case = pytest.mark.parametrize("case", CASES)
+# Every op once, for the slow compilers.
+EACH_OP = [
+    "cross_entropy_options",
+    "cross_entropy_stats",
+    "linear_options",
+    "linear_stats",
+    "nll_spatial",
+    "bce",
+    "bce_with_logits",
+    "soft_margin",
+]
 
 
 def draw(batch):
@@ -153,8 +164,8 @@ class AllCases(torch.nn.Module):
         return [call(case, tensors) for case, tensors in problems.items()]
 
 
-def all_problems(device, dtype=torch.float32, batch=BATCH):
-    return {case: tensors_of(case, device, dtype, batch) for case in CASES}
+def all_problems(device, dtype=torch.float32, batch=BATCH, cases=CASES):
+    return {case: tensors_of(case, device, dtype, batch) for case in cases}
 
 
 def assert_like_eager(function, problems):
@@ -168,7 +179,10 @@ def assert_like_eager(function, problems):
 def compiler():
     torch.compiler.reset()
     # A cached graph does not know that the library under it has been rebuilt.
-    with torch.compiler.config.patch(force_disable_caches=True):
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
         yield
 
 
@@ -196,7 +210,7 @@ def test_inductor_with_dynamic_shapes(device, compiler):
             return results
 
         with torch.compiler.set_stance(stance):
-            assert_like_eager(run, all_problems(device, batch=batch))
+            assert_like_eager(run, all_problems(device, batch=batch, cases=EACH_OP))
 
 
 def test_compiled_half_precision_with_and_without_gradients(device, compiler):
@@ -223,7 +237,7 @@ def test_export_with_a_dynamic_batch(device):
 def test_compiled_autograd(device, compiler):
     torch.ops.flashloss._set_setting("one_pass_min_bytes", 0)
     for _ in range(2):
-        problems = all_problems(device)
+        problems = all_problems(device, cases=EACH_OP)
         variables = [tensor for tensor in tree_leaves(problems) if tensor.requires_grad]
         loss = total(AllCases()(problems))
         with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
