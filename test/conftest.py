@@ -19,6 +19,12 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "large: needs over 10 GiB of GPU memory")
 
 
+def pytest_itemcollected(item):
+    # So that `-k cuda` selects every GPU test, whether or not it has the device in its id.
+    if "cuda" in item.fixturenames:
+        item.extra_keyword_matches.add("cuda")
+
+
 @pytest.fixture
 def cuda():
     """The device of a test that has no meaning on a CPU."""

@@ -102,6 +102,13 @@ def test_confident_token_on_every_path(device, path, dtype):
     check("cross_entropy", x, target, reduction="none", return_stats=True)
 
 
+@every_path
+@every_dtype
+def test_probabilities_of_a_row_with_no_confidence(device, path, dtype):
+    x = path.logits(dtype, device).zero_()
+    check("cross_entropy", x, probabilities_for(x), upstream=1024.0, routes=["direct"])
+
+
 @every_dtype
 @pytest.mark.parametrize("pair", [(89999, 90000), (0, 1), (0, 90000), (45055, 45056), (90000, 7)])
 def test_masked_vocabulary(device, dtype, pair):
