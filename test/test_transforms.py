@@ -221,6 +221,21 @@ def test_compiled_half_precision_with_and_without_gradients(device, compiler):
         assert_agree(compiled(problems), AllCases()(problems))
 
 
+def test_compiled_batch_whose_size_depends_on_data(device, compiler):
+    def on_kept_samples(problems):
+        def kept(tensor):
+            return tensor[mask] if tensor.shape[:1] == (BATCH,) else tensor
+
+        return AllCases()(tree_map(kept, problems))
+
+    mask = torch.arange(BATCH, device=device) != 2
+    problems = all_problems(device, cases=["cross_entropy", "linear", "nll", "soft_margin"])
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = torch.compile(on_kept_samples, fullgraph=True, backend="aot_eager")
+        actual = results_and_gradients(compiled, problems)
+    assert_agree(actual, results_and_gradients(on_kept_samples, problems))
+
+
 def test_export_with_a_dynamic_batch(device):
     problems = all_problems(device)
     dynamic = tree_map(
