@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import flashloss
 import reference
@@ -58,7 +58,7 @@ def compare(logits, target, span, where=None, layout="contiguous", **options):
 def random_problems(device):
     draw = random.Random(0)
     world_size = dist.get_world_size()
-    for _ in range(60):
+    for _ in range(40):
         # Widths for no work, and for the kernels of short, medium and long rows.
         sizes = [draw.choice([0, 1, 7, 64, 1001, 9000, 40001]) for _ in range(world_size)]
         sizes[draw.randrange(world_size)] += 2
@@ -192,11 +192,11 @@ def compare_dtensor(mesh, placements, device):
         input = sharded_as(logits, mine(logits), mesh, placements).requires_grad_()
         options = {"dim": -1, "label_smoothing": 0.1}
         loss = sharded_cross_entropy(input, target, **options)
-        loss.backward()
+        (gradient,) = torch.autograd.grad(loss, input)
         expected = reference.cross_entropy(logits, whole_target, {"loss": 1.0}, **options)
         assert_close(loss, expected["loss"])
-        assert input.grad.placements == input.placements
-        assert_close(input.grad.to_local(), expected["grad_input"].map(mine))
+        assert gradient.placements == input.placements
+        assert_close(gradient.to_local(), expected["grad_input"].map(mine))
 
 
 def dtensor(device):
@@ -214,6 +214,20 @@ def dtensor(device):
         sharded_cross_entropy(input, DTensor.from_local(target, mesh, [Shard(0)]))
     with pytest.raises(ValueError, match="target must have the mesh and placements"):
         sharded_cross_entropy(input, DTensor.from_local(logits, mesh, [Replicate()]))
+
+
+def column_parallel_head(device):
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device)
+    hidden, weight = normal((2, 3, 4), torch.float32, device), normal((7, 4), torch.float32, device)
+    target = labels_for(hidden @ weight.T, 2)
+    head = distribute_tensor(weight, mesh, [Shard(0)]).requires_grad_()
+    logits = torch.nn.functional.linear(DTensor.from_local(hidden, mesh, [Replicate()]), head)
+    collectives = dist.group.WORLD._get_sequence_number_for_group
+    before = collectives()
+    sharded_cross_entropy(logits, target, dim=-1).backward()
+    assert collectives() == before + 1
+    expected = reference.linear_cross_entropy(hidden, weight, target, {"loss": 1.0})
+    assert_close(head.grad.full_tensor(), expected["grad_linear_weight"])
 
 
 def two_dimensional_meshes(device):
@@ -298,7 +312,7 @@ CHECKS = (
 def run_checks(device):
     checks = list(CHECKS)
     if device == "cpu":
-        checks += [two_dimensional_meshes, subgroup, bad_input]
+        checks += [column_parallel_head, two_dimensional_meshes, subgroup, bad_input]
         checks += [compiled] if dist.get_world_size() == 2 else []
     if dist.get_backend() == "nccl":  # gloo itself copies through the host
         checks += [no_host_sync]

@@ -273,6 +273,17 @@ def test_copies_are_fused_and_checkpoints_are_plain(tmp_path):
     torch.testing.assert_close(loaded.state_dict(), stock.state_dict(), rtol=0, atol=0)
 
 
+def test_data_parallel_replica_uses_its_own_head():
+    stock, batch = make_model(), make_batch()
+    replica = fused_copy(stock)._replicate_for_data_parallel()
+    replica.lm_head = replica.lm_head._replicate_for_data_parallel()
+    replica.lm_head.weight = 2 * stock.lm_head.weight
+    replica.lm_head.bias = None
+    tokens = batch["input_ids"]
+    assert torch.equal(replica(tokens).logits, 2 * stock(tokens).logits)
+    assert replica(**batch).logits is None
+
+
 def test_head_may_be_replaced_afterwards():
     stock = make_model()
     model = fused_copy(stock)
@@ -302,8 +313,9 @@ def test_compiled_model_is_fused(hooks_inside):
     model = fused_copy(stock)
     options = {"backend": "aot_eager", "fullgraph": True, "dynamic": True}
     compiled = torch.compile((lambda **batch: model(**batch)) if hooks_inside else model, **options)
-    for length in (9, 12):
-        assert_fused(model, stock, make_batch(length=length), run=compiled)
+    for length, stance in [(9, "default"), (12, "fail_on_recompile")]:
+        with torch.compiler.set_stance(stance):
+            assert_fused(model, stock, make_batch(length=length), run=compiled)
     tokens = make_batch()["input_ids"]
     assert torch.equal(model(tokens).logits, stock(tokens).logits)
 
@@ -422,6 +434,25 @@ def test_what_autograd_could_not_follow_is_refused():
     model.lm_head.register_forward_pre_hook(lambda _, arguments: inputs.extend(arguments))
     with pytest.raises(RuntimeError, match="in place between the head and the loss"):
         model(**make_batch())
+
+
+def test_heads_with_arithmetic_of_their_own_are_right_unfused():
+    class Doubling(torch.nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, function, types, arguments=(), keywords=None):
+            with torch._C.DisableTorchFunctionSubclass():
+                result = function(*arguments, **keywords or {})
+                return 2 * result if function is F.linear else result
+
+    stock, batch = make_model(), make_batch()
+    model = fused_copy(stock)
+    heads = model.lm_head, stock.lm_head
+    for head in heads:
+        head.weight = Doubling(head.weight.detach())
+    assert_unfused(model, stock, batch, "tensor subclass")
+    for head in heads:
+        head.forward = partial(lambda forward, input: forward(input).sin(), head.forward)
+    assert_unfused(model, stock, batch, "does not run torch.nn.Linear's forward")
 
 
 def test_hooks_on_the_head_take_effect():

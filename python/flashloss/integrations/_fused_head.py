@@ -8,67 +8,60 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ._deferred_logits import DeferredLogits, warn_unfused
 
 
 def install_hooks(model: Any) -> None:
-    if _before_forward not in model._forward_pre_hooks.values():
-        model.register_forward_pre_hook(_before_forward, with_kwargs=True)
-        # First in line, so that other hooks, FSDP's among them, see only tensors.
-        model.register_forward_hook(_after_forward, prepend=True, always_call=True)
-        model.get_output_embeddings().register_forward_pre_hook(_look_up_forward)
+    if _before_forward in model._forward_pre_hooks.values():
+        return
+    model.register_forward_pre_hook(_before_forward, with_kwargs=True)
+    # First in line, so that other hooks, FSDP's among them, see only tensors.
+    model.register_forward_hook(_after_forward, prepend=True, always_call=True)
+    _reset(model.get_output_embeddings())
 
 
-def _look_up_forward(head: nn.Module, arguments: Any) -> None:
-    """Acts by existing: for a module with no hooks, torch.compile takes its class's forward."""
+class _HeadForward:
+    """A linear head's `forward`, which can be told to defer.
 
-
-class _DeferringForward:
-    """Takes the place of a head's `forward` for one call of the model."""
-
-    def __init__(self, head: nn.Linear) -> None:
-        self.head = head
-        self.is_active = True
-
-    def retire(self) -> None:
-        self.is_active = False
-
-    def __call__(self, input: Tensor) -> Any:
-        weight, bias = self.head.weight, self.head.bias
-        if self.is_active and torch.is_grad_enabled():
-            # A subclass, such as a DTensor or a quantised weight, has a linear of its own.
-            if type(input) is Tensor and type(weight) in (Tensor, nn.Parameter):
-                return self.defer(input, weight, bias)
-            warn_unfused("the head's input or weight is a tensor subclass")
-        return F.linear(input, weight, bias)
-
-    def defer(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-        return DeferredLogits.of_linear(hidden, weight, bias)
-
-
-class _ShardedDeferringForward(_DeferringForward):
-    """For a head that `fully_shard` was applied to, alone or in a group.
-
-    When such a head returns, FSDP may free its parameters, and prepares its backward by hooking the
-    tensors returned. So the parameters are copied, and the hidden states pass FSDP's hook as the
-    output, to become logits in a hook after it.
+    One object stays on the head for good: torch.compile misses a `forward` that appears within a
+    graph, and compiles again for each new one.
     """
 
     def __init__(self, head: nn.Linear) -> None:
-        super().__init__(head)
+        self.head = head
+        self.defers = False
+        self.hook_after_fsdp: RemovableHandle | None = None
         self.pending: tuple[torch.dtype, Tensor, Tensor | None] | None = None
-        self.hook = head.register_forward_hook(self.finish)
 
-    def retire(self) -> None:
-        super().retire()
-        self.hook.remove()
+    def start_deferring(self) -> None:
+        self.defers = True
+        if self.head._forward_hooks:  # any but FSDP's would have been an obstacle
+            self.hook_after_fsdp = self.head.register_forward_hook(self._defer_after_fsdp)
 
-    def defer(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        self.pending = hidden.dtype, weight.clone(), None if bias is None else bias.clone()
-        return hidden.clone()
+    def stop_deferring(self) -> None:
+        if self.defers:
+            if self.hook_after_fsdp is not None:
+                self.hook_after_fsdp.remove()
+            self.defers, self.hook_after_fsdp, self.pending = False, None, None
 
-    def finish(self, head: nn.Module, arguments: Any, output: Tensor) -> Any:
+    def __call__(self, input: Tensor) -> Any:
+        if not (self.defers and torch.is_grad_enabled()):
+            return type(self.head).forward(self.head, input)
+        weight, bias = self.head.weight, self.head.bias
+        # A subclass, such as a DTensor or a quantised weight, has a linear of its own.
+        if type(input) is not Tensor or type(weight) not in (Tensor, nn.Parameter):
+            warn_unfused("the head's input or weight is a tensor subclass")
+            return F.linear(input, weight, bias)
+        if self.hook_after_fsdp is None:
+            return DeferredLogits.of_linear(input, weight, bias)
+        # When this head returns, FSDP may free its parameters, and prepares the backward by hooking
+        # the tensors returned. So we keep copies, and show it the hidden states as the output.
+        self.pending = input.dtype, weight.clone(), None if bias is None else bias.clone()
+        return input.clone()
+
+    def _defer_after_fsdp(self, head: nn.Module, arguments: Any, output: Tensor) -> Any:
         if self.pending is None:
             return output
         (dtype, weight, bias), self.pending = self.pending, None
@@ -80,10 +73,14 @@ def _is_from_fsdp(hook: Any) -> bool:
     return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
 
 
+def _is_plain_linear(head: Any) -> bool:
+    patched = "forward" in head.__dict__ and not isinstance(head.forward, _HeadForward)
+    return not patched and type(head).forward is nn.Linear.forward
+
+
 def _obstacle(head: Any) -> str | None:
     """Why this head must really run, if it must."""
-    patched = "forward" in head.__dict__ and not isinstance(head.forward, _DeferringForward)
-    if patched or type(head).forward is not nn.Linear.forward:
+    if not _is_plain_linear(head):
         return f"the head, a {type(head).__name__}, does not run torch.nn.Linear's forward"
     everywhere = nn.modules.module
     if (
@@ -98,30 +95,28 @@ def _obstacle(head: Any) -> str | None:
     return None
 
 
-def _restore(head: nn.Module) -> None:
-    if isinstance(head.forward, _DeferringForward):
-        head.forward.retire()
-        # torch.compile fails on an attribute that is set and deleted within one graph.
-        if not torch.compiler.is_compiling():
-            del head.forward
+def _reset(head: Any) -> None:
+    """Leaves a plain linear head with a `_HeadForward` of its own that does not defer."""
+    # A DataParallel replica starts with the original's.
+    if isinstance(head.forward, _HeadForward) and head.forward.head is head:
+        head.forward.stop_deferring()
+    elif _is_plain_linear(head):
+        head.forward = _HeadForward(head)
 
 
 def _before_forward(model: Any, arguments: Any, keywords: dict[str, Any]) -> None:
     head = model.get_output_embeddings()
-    _restore(head)  # KeyboardInterrupt skips even a hook that is "always called"
-    if not (model.training and torch.is_grad_enabled() and keywords.get("labels") is not None):
-        return
-    obstacle = _obstacle(head)
-    if obstacle is not None:
-        warn_unfused(obstacle)
-    elif head._forward_hooks:
-        head.forward = _ShardedDeferringForward(head)
-    else:
-        head.forward = _DeferringForward(head)
+    _reset(head)  # it may be new, and KeyboardInterrupt skips even a hook that is "always called"
+    if model.training and torch.is_grad_enabled() and keywords.get("labels") is not None:
+        obstacle = _obstacle(head)
+        if obstacle is None:
+            head.forward.start_deferring()
+        else:
+            warn_unfused(obstacle)
 
 
 def _after_forward(model: Any, arguments: Any, output: Any) -> Any:
-    _restore(model.get_output_embeddings())
+    _reset(model.get_output_embeddings())
     return _settle(output)
 
 
