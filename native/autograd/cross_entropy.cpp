@@ -28,12 +28,14 @@ struct CrossEntropy {
 
   template <class Self, class Visit>
   static void for_each_member(Self& self, Visit&& visit) {
+    // First, so that checkpointing notices if the switch flips before it recomputes: it matches
+    // saved tensors by their order and shape alone.
+    visit(self.plan);
     CrossEntropyProblem::for_each_member(self.problem, visit);
     Shard::for_each_member(self.shard, visit);
     visit(self.stats);
     visit(self.inplace_backward);
     visit(self.dtype);
-    visit(self.plan);
     visit(self.guessed_gradient);
     visit(self.capture);
   }

@@ -13,7 +13,12 @@ struct Pointwise {
 
   template <class Self, class Visit>
   static void for_each_member(Self& self, Visit&& visit) {
-    PointwiseProblem::for_each_member(self.problem, visit);
+    // In the order in which stock saves them, since the switch may flip before checkpointing
+    // recomputes, and that matches saved tensors by their order.
+    auto& [loss, input, target, weight, pos_weight, reduction] = self.problem;
+    for (auto* tensor : {&pos_weight, &input, &target, &weight}) visit(*tensor);
+    visit(loss);
+    visit(reduction);
     visit(self.dtype);
   }
 

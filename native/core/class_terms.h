@@ -60,7 +60,11 @@ FLASHLOSS_INLINE V smoothed(const CrossEntropyCall& call, V probability) {
   return M::fma(probability, V(1 - call.smoothing.as<Real>()), V(call.smoothing_share.as<Real>()));
 }
 
-// `max` is at least every u. `load_q` fills an array, and is called only if the call spreads.
+// A LoadQ fills an array with q, and is called only if the call spreads. This one promises that
+// every q is the smoothing's share, which spares work for each class.
+struct EvenQ {};
+
+// `max` is the greatest u so far.
 template <class M, bool kPlain, int N, class V, class LoadQ>
 FLASHLOSS_INLINE void add_classes(const CrossEntropyCall& call, const V (&u)[N], V max,
                                   const LoadQ& load_q, ClassSums<V>& sums) {
@@ -78,7 +82,12 @@ FLASHLOSS_INLINE void add_classes(const CrossEntropyCall& call, const V (&u)[N],
       sums.moment = M::select(e[i] == zero, sums.moment, M::fma(e[i], gap[i], sums.moment));
     }
   }
-  if (!kPlain && call.spreads()) {
+  if (kPlain || !call.spreads()) return;
+  if constexpr (std::is_same_v<LoadQ, EvenQ>) {
+    const V share = V(call.smoothing_share.as<typename M::Real>());
+    sums.mass = M::fma(share, M::of(N), sums.mass);
+    for (int i = 0; i < N; ++i) sums.spread = M::fma(-share, gap[i], sums.spread);
+  } else {
     V q[N];
     load_q(q);
     for (int i = 0; i < N; ++i) {
@@ -96,8 +105,9 @@ struct RowGradient {
   Real per_moment;  // of e * gap
   Real per_q;       // of -q
   Real mass;
-  Real at_maximum;  // for probability targets: the gradient there, less per_q * (mass - q)
-  Real at_target;   // for index targets: the gradient there
+  Real confident_gap;  // 0 if one class has most of the probability; else NaN, which no gap equals
+  Real at_maximum;     // for probability targets: the gradient there, less per_q * (mass - q)
+  Real at_target;      // for index targets: the gradient there
 };
 
 // Replaces each logit by its gradient. The caller puts `at_target` in its place.
@@ -112,24 +122,31 @@ FLASHLOSS_INLINE void to_gradients(const CrossEntropyCall& call,
     gap[i] = transformed.u[i] - V(row.max);
     x[i] = M::exp2(gap[i] * V(row.rate));
   }
+  V per_e[N];
+  for (int i = 0; i < N; ++i) per_e[i] = V(row.per_e);
   if (!kPlain && call.tracks_stats) {
     for (int i = 0; i < N; ++i) {
-      x[i] = M::select(x[i] == zero, zero, x[i] * M::fma(gap[i], V(row.per_moment), V(row.per_e)));
+      per_e[i] = M::select(x[i] == zero, zero, M::fma(gap[i], V(row.per_moment), per_e[i]));
     }
-  } else {
-    for (int i = 0; i < N; ++i) x[i] = x[i] * V(row.per_e);
   }
-  if (!kPlain && call.spreads()) {
+  if constexpr (kPlain) {
+    for (int i = 0; i < N; ++i) x[i] = x[i] * per_e[i];
+  } else if constexpr (std::is_same_v<LoadQ, EvenQ>) {
+    const V even = call.spreads() ? -row.per_q * call.smoothing_share.as<typename M::Real>() : zero;
+    for (int i = 0; i < N; ++i) x[i] = M::fma(x[i], per_e[i], even);
+  } else if (call.spreads()) {
     V q[N];
     load_q(q);
-    for (int i = 0; i < N; ++i) x[i] = M::fma(q[i], V(-row.per_q), x[i]);
+    for (int i = 0; i < N; ++i) x[i] = M::fma(q[i], V(-row.per_q), x[i] * per_e[i]);
     // At a confident row's maximum, mass * p and q would cancel.
-    if (call.probabilities) {
+    if (call.probabilities && M::any(row.confident_gap == Coefficient(0))) {
       for (int i = 0; i < N; ++i) {
         const V exact = M::fma(V(row.mass) - q[i], V(row.per_q), V(row.at_maximum));
-        x[i] = M::select(gap[i] == zero, exact, x[i]);
+        x[i] = M::select(gap[i] == V(row.confident_gap), exact, x[i]);
       }
     }
+  } else {
+    for (int i = 0; i < N; ++i) x[i] = x[i] * per_e[i];
   }
   if (!kPlain && call.transform == Transform::kTanh) {
     for (int i = 0; i < N; ++i) x[i] = x[i] * transformed.tanh_slope[i];

@@ -88,6 +88,8 @@ class CrossEntropyRow {
     result.per_moment = chain * moment * top_probability_;
     result.per_q = chain * upstream;
     result.mass = mass();
+    result.confident_gap =
+        top_probability_ > Real(0.5) ? 0 : std::numeric_limits<Real>::quiet_NaN();
     result.at_maximum = chain * (soft * top_probability_ - spread * below_one);
 
     const Real p = Exact::exp2(target_gap_ * rate) * top_probability_;
@@ -124,7 +126,7 @@ class CrossEntropyRow {
   FLASHLOSS_INLINE Real gain() const { return call_.gain.as<Real>(); }
 
   FLASHLOSS_INLINE Real log_sum() const {
-    return call_.known_lse ? known_log_sum_ : Exact::log1p(excess_);
+    return call_.known_lse ? known_log_sum_ : std::log1p(excess_);
   }
 
   FLASHLOSS_INLINE Real lse(Real log_sum) const { return Exact::fma(gain(), max_, log_sum); }

@@ -31,18 +31,31 @@ struct ScalarMath {
   using Value = T;
   static FLASHLOSS_INLINE Real of(double x) { return Real(x); }
   static FLASHLOSS_INLINE Real select(bool condition, Real a, Real b) { return condition ? a : b; }
+  static FLASHLOSS_INLINE bool any(bool condition) { return condition; }
   static FLASHLOSS_INLINE Real abs(Real x) { return std::fabs(x); }
   static FLASHLOSS_INLINE Real fma(Real a, Real b, Real c) { return std::fma(a, b, c); }
   static FLASHLOSS_INLINE Real divide(Real a, Real b) { return a / b; }
   static FLASHLOSS_INLINE Real exp(Real x) { return std::exp(x); }
   static FLASHLOSS_INLINE Real log(Real x) { return std::log(x); }
-  static FLASHLOSS_INLINE Real log1p(Real x) { return std::log1p(x); }
   static FLASHLOSS_INLINE Real tanh(Real x) { return std::tanh(x); }
   static FLASHLOSS_INLINE Real exp2(Real x) {
 #ifdef __CUDA_ARCH__
     if constexpr (std::is_same_v<Real, float>) return hardware_exp2(x);
 #endif
     return std::exp2(x);
+  }
+  // For x from -1/2 to 1. On the GPU, libm's branches would bound the speed.
+  static FLASHLOSS_INLINE Real log1p(Real x) {
+#ifdef __CUDA_ARCH__
+    if constexpr (std::is_same_v<Real, float>) {
+      // The series of 2 atanh(s), with 2 s written as x - s x, which damps the error of s.
+      const float s = x * hardware_reciprocal(2 + x), square = s * s;
+      float series = 2.f / 13;
+      for (int n = 11; n > 1; n -= 2) series = fma(series, square, 2.f / n);
+      return fma(s, fma(series, square, -x), x);
+    }
+#endif
+    return std::log1p(x);
   }
 };
 
@@ -54,13 +67,6 @@ struct QuickMath : ScalarMath<float> {
   static __device__ float exp(float x) { return hardware_exp2(x * float(kLog2E)); }
   // For x up to 1/2: nearer 1, the hardware's error is absolute.
   static __device__ float log(float x) { return __logf(x); }
-  // For x from -1/2 to 1, as the series of 2 atanh(s) with |s| <= 1/3.
-  static __device__ float log1p(float x) {
-    const float s = divide(x, 2 + x), square = s * s;
-    float series = 2.f / 11;
-    for (int n = 9; n > 0; n -= 2) series = fma(series, square, 2.f / n);
-    return s * series;
-  }
 #endif
 };
 

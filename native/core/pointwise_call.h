@@ -47,6 +47,7 @@ class PointwisePlace {
         upstream(column * call.upstream.stride[0]),
         grad_input(column * call.grad_input.stride[0]),
         grad_target(column * call.grad_target.stride[0]) {
+    FLASHLOSS_NO_UNROLL
     for (int dim = 1; dim < call.dims; ++dim) {
       const int64_t outer = dim + 1 < call.dims ? line / call.size[dim] : 0;
       const int64_t index = line - outer * call.size[dim];
@@ -67,6 +68,10 @@ class PointwisePlace {
 
 template <class Real>
 FLASHLOSS_INLINE bool in_unit_interval(Real value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<Real, float>)
+    return __saturatef(value) == value;  // one compare less
+#endif
   return value >= 0 && value <= 1;
 }
 

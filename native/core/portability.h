@@ -16,6 +16,12 @@
 #define FLASHLOSS_INLINE inline __attribute__((always_inline))
 #endif
 
+#ifdef __CUDA_ARCH__
+#define FLASHLOSS_NO_UNROLL _Pragma("unroll 1")
+#else
+#define FLASHLOSS_NO_UNROLL
+#endif
+
 namespace flashloss::core {
 
 #ifdef __CUDACC__

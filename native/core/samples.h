@@ -27,6 +27,7 @@ struct Rows {
   FLASHLOSS_INLINE int64_t offset(const SampleGrid& grid, int64_t sample) const {
     int64_t offset = 0;
     int dim = 0;
+    FLASHLOSS_NO_UNROLL
     for (; dim + 1 < grid.dims; ++dim) {
       const int64_t outer = sample / grid.size[dim];
       offset += (sample - outer * grid.size[dim]) * stride[dim];
@@ -64,12 +65,15 @@ struct IndexTargets {
 
   FLASHLOSS_INLINE explicit operator bool() const { return data != nullptr; }
 
-  FLASHLOSS_INLINE Label at(int64_t sample) const {
-    const int64_t value = dtype == Dtype::kInt64   ? static_cast<const int64_t*>(data)[sample]
-                          : dtype == Dtype::kInt32 ? static_cast<const int32_t*>(data)[sample]
-                                                   : static_cast<const uint8_t*>(data)[sample];
+  FLASHLOSS_INLINE Label label_of(int64_t value) const {
     const bool in_range = uint64_t(value) < uint64_t(classes), ignored = value == ignore_index;
     return {value, in_range && !ignored, !in_range && !ignored};
+  }
+
+  FLASHLOSS_INLINE Label at(int64_t sample) const {
+    if (dtype == Dtype::kInt64) return label_of(static_cast<const int64_t*>(data)[sample]);
+    return label_of(dtype == Dtype::kInt32 ? static_cast<const int32_t*>(data)[sample]
+                                           : static_cast<const uint8_t*>(data)[sample]);
   }
 
   // Called by one thread for each sample. On the CPU the operator has checked already.

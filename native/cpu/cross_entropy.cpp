@@ -121,12 +121,8 @@ void run(const CrossEntropyCall& call) {
 }  // namespace
 
 void plan_gradient(const core::PlanCall& call) {
-  const double kept_weight =
-      parallel_sum(call.samples_to_weigh(), kPieceElements, [&](int64_t sample, int64_t end) {
-        double sum = 0;
-        for (; sample < end; ++sample) sum += call.weight_of(sample);
-        return sum;
-      });
+  const double kept_weight = parallel_sum_of_terms(
+      call.samples_to_weigh(), [&](int64_t sample) { return call.weight_of(sample); });
   const std::lock_guard lock(histories_mutex);
   call.finish(kept_weight, histories);
 }

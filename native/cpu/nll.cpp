@@ -9,13 +9,8 @@ namespace flashloss::cpu::CPU_CAPABILITY {
 
 void nll_forward(const core::NllCall& call) {
   core::visit_floating(call.rows.dtype, [&]<class T>(core::Type<T>) {
-    call.store_totals(
-        parallel_sum(call.samples.count, kPieceElements, [&](int64_t begin, int64_t end) {
-          core::Totals totals;
-          for (int64_t sample = begin; sample < end; ++sample)
-            totals = totals + call.forward<T>(sample);
-          return totals;
-        }));
+    call.store_totals(parallel_sum_of_terms(
+        call.samples.count, [&](int64_t sample) { return call.forward<T>(sample); }));
   });
 }
 

@@ -70,6 +70,7 @@ class ShortRows {
       all.per_moment = gather(&Terms::per_moment);
       all.per_q = gather(&Terms::per_q);
       all.mass = gather(&Terms::mass);
+      all.confident_gap = gather(&Terms::confident_gap);
       all.at_maximum = gather(&Terms::at_maximum);
     }
     for (int c = 0; c < classes_; ++c) {

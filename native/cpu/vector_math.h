@@ -18,6 +18,8 @@ struct VectorMath {
   static FLASHLOSS_INLINE Value select(Value mask, Value a, Value b) {
     return Value::blendv(b, a, mask);
   }
+  static FLASHLOSS_INLINE bool any(bool condition) { return condition; }
+  static FLASHLOSS_INLINE bool any(Value mask) { return mask.zero_mask() != (1 << kLanes) - 1; }
   static FLASHLOSS_INLINE Value abs(Value x) { return x.abs(); }
   static FLASHLOSS_INLINE Value fma(Value a, Value b, Value c) { return at::vec::fmadd(a, b, c); }
   static FLASHLOSS_INLINE Value divide(Value a, Value b) { return a / b; }

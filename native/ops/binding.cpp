@@ -93,9 +93,13 @@ core::SampleGrid bind_rows(int64_t class_dim, std::initializer_list<RowsBinding>
     }
     grid.size[grid.dims++] = sizes[dim];
   }
+  const bool is_lone = grid.dims == 0;
   grid.dims = std::max(grid.dims, 1);
   for (const auto& [tensor, rows, written] : bindings) {
     if (!tensor.defined()) continue;
+    // It chooses the kernel, which must not change for a batch of one.
+    const int64_t inner = tensor.dim() - (class_dim == tensor.dim() - 1 ? 2 : 1);
+    if (is_lone && inner >= 0) rows.stride[0] = tensor.stride(inner);
     rows.data = written ? write_address(tensor) : read_address(tensor);
     rows.dtype = dtype_of(tensor);
     rows.class_stride = sizes[class_dim] > 1 ? tensor.stride(class_dim) : 1;

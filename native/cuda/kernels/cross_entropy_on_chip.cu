@@ -7,11 +7,11 @@
 namespace flashloss::cuda {
 namespace {
 
-template <class T, bool kPlain>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kPlain>)
+template <class T, Variant kVariant>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
     on_chip(const __grid_constant__ CrossEntropyCall call, RowCut cut) {
 #if __CUDA_ARCH__ >= 900
-  using Slice = RowSlice<T, kPlain>;
+  using Slice = RowSlice<T, kVariant>;
   using Real = typename Slice::Real;
   extern __shared__ __align__(kStagingSlackBytes) char shared[];
   constexpr AdjacentTeam team{kBlockThreads};
@@ -31,20 +31,20 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kPlain>)
   }
 
   const ClusterExchange<RowSummary<Real>> exchange(cut.slices);
-  StagedSlice<T> staged(slice.in(call.logits), shared);
+  StagedSlice<T> staged({slice.in(call.logits).data, slice.count}, shared);
+  const typename Slice::Elements logits{staged.data(), slice.count};
   const Real upstream = call.shared_upstream();
-  RowSummary<Real> own = slice.summarize(team, staged.span(), [&](int end) { staged.await(end); });
-  staged.await(slice.count);
-  merge_in_team<kPlain>(call, team, own);
-  own.target_logit = slice.target_logit(staged.span(), target);
+  RowSummary<Real> own = slice.summarize(team, logits, [&](int end) { staged.await(end); });
+  merge_in_team<Slice::kPlain>(call, team, own);
+  own.target_logit = slice.target_logit(logits, target);
 
   const Words<RowSummary<Real>>* parts = exchange.gather(own, part);
   const RowSummary<Real> summary =
-      merge_parts<kPlain, Real>(call, AdjacentTeam{merging_lanes(cut.slices)}, cut.slices,
-                                [&](int index) { return parts[index].value(); });
+      merge_parts<Slice::kPlain, Real>(call, AdjacentTeam{merging_lanes(cut.slices)}, cut.slices,
+                                       [&](int index) { return parts[index].value(); });
   store(summary);
   if (!writes_gradient) return;
-  slice.write_gradient(team, staged.span(), target,
+  slice.write_gradient(team, logits, target,
                        typename Slice::Row(call, row, target, summary).gradient(upstream));
 #endif
 }
@@ -53,14 +53,14 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kPlain>)
 
 bool on_chip_kernel_was_compiled() {
   cudaFuncAttributes attributes{};
-  cudaFuncGetAttributes(&attributes, on_chip<float, true>);
+  cudaFuncGetAttributes(&attributes, on_chip<float, Variant::kPlain>);
   return attributes.ptxVersion >= 90;
 }
 
 bool launch_on_chip(const Launch& launch, const CrossEntropyCall& call, RowCut cut) {
   bool fits = true;
-  visit_variant(call, [&]<class T>(core::Type<T>, auto plain) {
-    const auto kernel = on_chip<T, plain>;
+  visit_variant(call, [&]<class T>(core::Type<T>, auto variant) {
+    const auto kernel = on_chip<T, variant>;
     cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
     cluster.val.clusterDim = {unsigned(cut.slices), 1, 1};
     const cudaLaunchConfig_t config{dim3(unsigned(call.samples.count * cut.slices)),

@@ -18,8 +18,8 @@ __device__ __forceinline__ void for_each_slice(const CrossEntropyCall& call, con
   for (int64_t piece = blockIdx.x; piece < pieces; piece += gridDim.x) {
     const int64_t group = piece / cut.slices;
     const int index = int(piece - group * cut.slices);
-    Slice slice =
-        Slice::at(call, group * cut.team.per_block() + Team{cut.team}.index(), cut, index);
+    Slice slice = Slice::at(call, group * cut.team.per_block() + Slice::team_of(cut.team).index(),
+                            cut, index);
     if (slice.row >= call.samples.count) slice.count = 0;
     visit(slice, index);
   }
@@ -32,20 +32,20 @@ __device__ __forceinline__ RowSummary<Real> known_summary(const CrossEntropyCall
       call.known_summaries)[part * call.samples.count + row];
 }
 
-template <class T, bool kPlain>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kPlain>)
+template <class T, Variant kVariant>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
     summarize_slices(const __grid_constant__ CrossEntropyCall call, RowCut cut) {
-  using Slice = RowSlice<T, kPlain>;
+  using Slice = RowSlice<T, kVariant>;
   using Real = typename Slice::Real;
-  const Team team{cut.team};
+  const auto team = Slice::team_of(cut.team);
   for_each_slice<Slice>(call, cut, [&](Slice slice, int index) {
     const bool has_row = slice.count > 0;
     const RowTarget target = has_row ? RowTarget(call, slice.row) : RowTarget();
     if (!target.label.kept) slice.count = 0;
-    const Span<T> logits = slice.in(call.logits);
+    const auto logits = slice.in(call.logits);
     const Real target_logit = slice.target_logit(logits, target);
     RowSummary<Real> summary = slice.summarize(team, logits);
-    merge_in_team<kPlain>(call, team, summary);
+    merge_in_team<Slice::kPlain>(call, team, summary);
     summary.target_logit = target_logit;
     if (has_row && team.rank() == 0) {
       static_cast<RowSummary<Real>*>(call.summaries)[index * call.samples.count + slice.row] =
@@ -74,23 +74,25 @@ __global__ void __launch_bounds__(kBlockThreads)
       summary.target_logit =
           Real(call.logits.row<T>(call.samples, row)[target.column * call.logits.class_stride]);
     }
-    totals = totals + typename RowSlice<T, false>::Row(call, row, target, summary).store_outputs();
+    totals =
+        totals +
+        typename RowSlice<T, Variant::kGeneral>::Row(call, row, target, summary).store_outputs();
   }
   if (call.reduces_loss()) {
     grid_sum(totals, scratch, [&](core::Totals sum) { call.store_reduced_loss(sum); });
   }
 }
 
-template <class T, bool kPlain>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kPlain>)
+template <class T, Variant kVariant>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
     gradient_slices(const __grid_constant__ CrossEntropyCall call, RowCut cut,
                     core::UpstreamHistory* histories) {
-  using Slice = RowSlice<T, kPlain>;
+  using Slice = RowSlice<T, kVariant>;
   using Real = typename Slice::Real;
   if (grid_thread() == 0) call.record_upstream(histories);
   if (!call.writes_gradient()) return;
   const Real upstream = call.shared_upstream();
-  const Team team{cut.team};
+  const auto team = Slice::team_of(cut.team);
   for_each_slice<Slice>(call, cut, [&](Slice slice, int) {
     if (slice.count == 0) return;
     const RowSummary<Real> summary = known_summary<Real>(call, slice.row);
@@ -104,22 +106,21 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kPlain>)
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads)
     target_gradient(const __grid_constant__ CrossEntropyCall call, RowCut cut) {
-  using Slice = RowSlice<T, false>;
+  using Slice = RowSlice<T, Variant::kGeneral>;
   using Real = typename Slice::Real;
   const Real upstream = call.shared_upstream();
-  const Team team{cut.team};
+  const auto team = Slice::team_of(cut.team);
   for_each_slice<Slice>(call, cut, [&](Slice slice, int) {
     if (slice.count == 0) return;
     const typename Slice::Row result(call, slice.row, RowTarget(call, slice.row),
                                      known_summary<Real>(call, slice.row));
-    const Span<T> logits = slice.in(call.logits);
+    const auto logits = slice.in(call.logits);
     const Real* weights = static_cast<const Real*>(call.class_weight);
-    const auto write = [&]<class U>(Span<U> out) {
+    const auto write = [&]<class U>(Span<U, true> out) {
 #pragma unroll 4
       for (int i = team.rank(); i < slice.count; i += team.size) {
         const Real weight = weights ? weights[call.first_class + slice.first + i] : 1;
-        out.data[i * out.stride] =
-            U(result.target_gradient(upstream, Real(logits.data[i * logits.stride]), weight));
+        out[i] = U(result.target_gradient(upstream, Real(logits[i]), weight));
       }
     };
     if (call.target_gradient.dtype == call.logits.dtype) {
@@ -133,8 +134,8 @@ __global__ void __launch_bounds__(kBlockThreads)
 }  // namespace
 
 void launch_summarize_slices(const Launch& launch, const CrossEntropyCall& call, RowCut cut) {
-  visit_variant(call, [&]<class T>(core::Type<T>, auto plain) {
-    const auto kernel = summarize_slices<T, plain>;
+  visit_variant(call, [&]<class T>(core::Type<T>, auto variant) {
+    const auto kernel = summarize_slices<T, variant>;
     const int64_t pieces = count_pieces(call, cut);
     const int grid =
         tune("T_SUMRES", 0) ? resident_grid(launch, kernel, pieces) : full_grid(pieces);
@@ -151,8 +152,8 @@ void launch_finish_rows(const Launch& launch, const CrossEntropyCall& call) {
 }
 
 void launch_gradient_slices(const Launch& launch, const CrossEntropyCall& call, RowCut cut) {
-  visit_variant(call, [&]<class T>(core::Type<T>, auto plain) {
-    const auto kernel = gradient_slices<T, plain>;
+  visit_variant(call, [&]<class T>(core::Type<T>, auto variant) {
+    const auto kernel = gradient_slices<T, variant>;
     const int64_t pieces = count_pieces(call, cut);
     const int grid = call.guess == core::Guess::kNone ? full_grid(pieces)
                                                       : resident_grid(launch, kernel, pieces);

@@ -64,7 +64,7 @@ struct Tile {
     if (!in_packs) {
       if (row() >= call.samples.count) return;
       T* far = rows.row<T>(call.samples, row());
-#pragma unroll 8
+#pragma unroll 4
       for (int c = 0; c < classes(); ++c) {
         move_element(own() + c * kClassStride, far + c * rows.class_stride);
       }
@@ -176,7 +176,8 @@ __global__ void __launch_bounds__(kTileRows)
       const ShortRow<T, kPlain, Tile<T, kByRows>::kClassStride> row{call, tile.row(), tile.own()};
       const RowSummary<Real> summary =
           target.label.kept ? row.summarize(target) : RowSummary<Real>{};
-      const typename RowSlice<T, kPlain>::Row result(call, tile.row(), target, summary);
+      const core::CrossEntropyRow<core::MathFor<T>, kPlain> result(call, tile.row(), target,
+                                                                   summary);
       totals = totals + result.store_outputs();
       if (writes_gradient && target.label.kept) {
         row.replace_by_gradient(target, result.gradient(upstream));
@@ -198,13 +199,16 @@ __global__ void __launch_bounds__(kTileRows)
 }  // namespace
 
 void launch_tiles(const Launch& launch, const CrossEntropyCall& call) {
-  visit_variant(call, [&]<class T>(core::Type<T>, auto plain) {
+  core::visit_floating(call.logits.dtype, [&]<class T>(core::Type<T>) {
     TileLayout layout = layout_of<T>(call.logits, call);
     if (call.gradient && layout_of<T>(call.gradient, call) != layout) {
       layout = TileLayout::kScattered;
     }
-    const auto kernel =
-        layout == TileLayout::kRows ? tiles<T, plain, true> : tiles<T, plain, false>;
+    constexpr bool kCanBePlain = !std::is_same_v<T, double>;
+    const bool by_rows = layout == TileLayout::kRows;
+    const auto kernel = call.is_plain()
+                            ? (by_rows ? tiles<T, kCanBePlain, true> : tiles<T, kCanBePlain, false>)
+                            : (by_rows ? tiles<T, false, true> : tiles<T, false, false>);
     const size_t shared_bytes = kTileRows * call.classes * sizeof(T);
     const int grid = resident_grid(launch, kernel, core::divide_up(call.samples.count, kTileRows),
                                    kTileRows, shared_bytes);

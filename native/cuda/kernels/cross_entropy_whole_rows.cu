@@ -6,10 +6,10 @@
 namespace flashloss::cuda {
 namespace {
 
-template <class T, bool kPlain>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kPlain>)
-    whole_rows(const __grid_constant__ CrossEntropyCall call, Team team, Launch launch) {
-  using Slice = RowSlice<T, kPlain>;
+template <class T, Variant kVariant>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
+    whole_rows(const __grid_constant__ CrossEntropyCall call, TeamShape shape, Launch launch) {
+  using Slice = RowSlice<T, kVariant>;
   using Real = typename Slice::Real;
   if (grid_thread() == 0) call.record_upstream(launch.histories);
   const bool writes_gradient = call.writes_gradient();
@@ -17,17 +17,18 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kPlain>)
   const Real upstream = writes_gradient ? call.shared_upstream() : 0;
 
   core::Totals totals;
-  const int per_block = team.per_block();
+  const auto team = Slice::team_of(shape);
+  const int per_block = shape.per_block();
   for (int64_t first_row = int64_t(blockIdx.x) * per_block; first_row < call.samples.count;
        first_row += int64_t(gridDim.x) * per_block) {
     const int64_t row = first_row + team.index();
     const bool has_row = row < call.samples.count;
     const RowTarget target = has_row ? RowTarget(call, row) : RowTarget();
     const Slice slice{call, row, 0, target.label.kept ? int(call.classes) : 0};
-    const Span<T> logits = slice.in(call.logits);
+    const auto logits = slice.in(call.logits);
     const Real target_logit = slice.target_logit(logits, target);
     RowSummary<Real> summary = slice.summarize(team, logits);
-    merge_in_team<kPlain>(call, team, summary);
+    merge_in_team<Slice::kPlain>(call, team, summary);
     summary.target_logit = target_logit;
     if (!has_row) continue;
 
@@ -48,11 +49,11 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kPlain>)
 }  // namespace
 
 void launch_whole_rows(const Launch& launch, const CrossEntropyCall& call, TeamShape team) {
-  visit_variant(call, [&]<class T>(core::Type<T>, auto plain) {
-    const auto kernel = whole_rows<T, plain>;
+  visit_variant(call, [&]<class T>(core::Type<T>, auto variant) {
+    const auto kernel = whole_rows<T, variant>;
     const int grid =
         resident_grid(launch, kernel, core::divide_up(call.samples.count, team.per_block()));
-    kernel<<<grid, kBlockThreads, 0, launch.stream>>>(call, Team{team}, launch);
+    kernel<<<grid, kBlockThreads, 0, launch.stream>>>(call, team, launch);
   });
 }
 

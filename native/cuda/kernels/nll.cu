@@ -8,9 +8,6 @@ namespace {
 
 using core::NllCall;
 
-constexpr int kPieceBytes = 16 << 10;
-constexpr int kClassesPerPiece = 32;
-
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads)
     nll_forward(const __grid_constant__ NllCall call, GridScratch scratch) {
@@ -21,31 +18,32 @@ __global__ void __launch_bounds__(kBlockThreads)
   grid_sum(totals, scratch, [&](core::Totals sum) { call.store_totals(sum); });
 }
 
-// The gradient is one flat run of rows. A block zeroes a piece of it and then sets the targets in
-// that piece, which are still in L2, so DRAM sees one pass.
+// The gradient is one flat run of rows. A block builds a piece of it in shared memory, so that each
+// byte of it is written once.
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads)
     nll_backward_rows(const __grid_constant__ NllCall call) {
-  constexpr int kPiece = kPieceBytes / sizeof(T);
-  const int64_t classes = call.targets.classes, total = call.samples.count * classes;
-  T* const gradient = static_cast<T*>(call.rows.data);
-  for (int64_t first = int64_t(blockIdx.x) * kPiece; first < total;
-       first += int64_t(gridDim.x) * kPiece) {
-    const Span<T> piece{gradient + first, 1, int(core::smaller<int64_t>(kPiece, total - first))};
-    for (int i = threadIdx.x * piece.kSize; i < piece.count; i += kBlockThreads * piece.kSize) {
-      piece.store(i, Pack<T>{});
-    }
-    __syncthreads();
-    for (int64_t sample = first / classes + threadIdx.x; sample * classes < first + piece.count;
-         sample += kBlockThreads) {
-      const core::Label label = call.targets.at(sample);
-      if (sample * classes >= first) call.targets.assert_in_range(label, sample);
-      const int64_t place = sample * classes + label.value - first;
-      if (label.kept && place >= 0 && place < piece.count) {
-        piece.data[place] = call.gradient<T>(sample, label);
-      }
-    }
+  constexpr int kPiece = kNllPieceBytes / sizeof(T), kSize = Pack<T>::kSize;
+  __shared__ Pack<T> packs[kPiece / kSize];
+  T* const elements = reinterpret_cast<T*>(packs);
+  const int64_t classes = call.targets.classes, first = int64_t(blockIdx.x) * kPiece;
+  const int count = int(core::smaller<int64_t>(kPiece, call.samples.count * classes - first));
+  for (int i = threadIdx.x; i < kPiece / kSize; i += kBlockThreads) packs[i] = {};
+  __syncthreads();
+#pragma unroll 1
+  for (int64_t sample = first / classes + threadIdx.x; sample * classes < first + count;
+       sample += kBlockThreads) {
+    const core::Label label = call.targets.at(sample);
+    if (sample * classes >= first) call.targets.assert_in_range(label, sample);
+    const int64_t place = sample * classes + label.value - first;
+    if (label.kept && place >= 0 && place < count)
+      elements[place] = call.gradient<T>(sample, label);
   }
+  __syncthreads();
+  T* const piece = static_cast<T*>(call.rows.data) + first;
+  for (int i = threadIdx.x; i < count / kSize; i += kBlockThreads)
+    packs[i].store(piece + i * kSize);
+  if (const int i = (count & -kSize) + threadIdx.x; i < count) piece[i] = elements[i];
 }
 
 // Each class is a plane. Threads run along the samples, and each writes a few classes.
@@ -59,9 +57,9 @@ __global__ void __launch_bounds__(kBlockThreads)
     const T zero = T(core::RealOf<T>(0));
     const T value = label.kept ? call.gradient<T>(sample, label) : zero;
     T* const row = call.rows.row<T>(call.samples, sample);
-    for (int64_t first = blockIdx.y * kClassesPerPiece; first < classes;
-         first += gridDim.y * kClassesPerPiece) {
-      const int64_t end = core::smaller(first + kClassesPerPiece, classes);
+    for (int64_t first = blockIdx.y * kNllPlanesPerThread; first < classes;
+         first += gridDim.y * kNllPlanesPerThread) {
+      const int64_t end = core::smaller(first + kNllPlanesPerThread, classes);
       for (int64_t c = first; c < end; ++c) {
         row[c * call.rows.class_stride] = c == label.value ? value : zero;
       }
@@ -82,12 +80,13 @@ void launch_nll_forward(const Launch& launch, const NllCall& call) {
 void launch_nll_backward(const Launch& launch, const NllCall& call) {
   core::visit_floating(call.rows.dtype, [&]<class T>(core::Type<T>) {
     const int64_t samples = call.samples.count, classes = call.targets.classes;
+    if (samples * classes == 0) return;
     if (call.rows.class_stride == 1) {
-      const int grid = full_grid(core::divide_up(samples * classes * sizeof(T), kPieceBytes));
+      const int grid = full_grid(core::divide_up(samples * classes * sizeof(T), kNllPieceBytes));
       nll_backward_rows<T><<<grid, kBlockThreads, 0, launch.stream>>>(call);
     } else {
       const dim3 grid(full_grid(core::divide_up(samples, kBlockThreads)),
-                      std::min<int64_t>(core::divide_up(classes, kClassesPerPiece), 65535));
+                      std::min<int64_t>(core::divide_up(classes, kNllPlanesPerThread), 65535));
       nll_backward_planes<T><<<grid, kBlockThreads, 0, launch.stream>>>(call);
     }
   });

@@ -77,83 +77,81 @@ FLASHLOSS_INLINE int misalignment(const void* pointer) {
   return int(reinterpret_cast<uintptr_t>(pointer) % kBytes);
 }
 
-// A pack is named by its first element, and may hang over either end. No byte outside the span is
-// touched: such elements load as zero and are not stored.
-template <class T>
+// A run of elements. A pack is named by its first element, and must lie wholly within the span. No
+// byte outside the span is touched. Without kStrided the stride is 1, and costs nothing.
+template <class T, bool kStrided = false>
 struct Span {
   static constexpr int kSize = Pack<T>::kSize;
-  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t,
-                                  std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
 
   T* data;
-  int64_t stride;
   int count;
+  int64_t stride = 1;
+
+  __device__ __forceinline__ T& operator[](int index) const {
+    return kStrided ? data[index * stride] : data[index];
+  }
 
   __device__ __forceinline__ Pack<T> load(int first) const {
-    return is_vector(first) ? Pack<T>::load(data + first) : gather(first);
+    return is_contiguous() && misalignment(data + first) == 0 ? Pack<T>::load(data + first)
+                                                              : gather(first);
   }
 
-  // Loads the packs at first, first + step and so on, all in flight together. `step` is a whole
-  // number of packs.
+  // Loads the packs at first, first + step and so on, all in flight together. Those that would
+  // pass the end repeat the first. `step` is a whole number of packs.
   template <int kBatch>
   __device__ __forceinline__ void load(int first, int step, Pack<T> (&packs)[kBatch]) const {
-    const int shift = misalignment(data + first);
-    // An unaligned pack is cut from its two aligned neighbours, which must lie within the span.
-    const int margin = shift ? kSize : 0;
-    bool loaded[kBatch];
-    for (int b = 0; b < kBatch; ++b) loaded[b] = stride == 1 && holds(first + b * step, margin);
-    const char* aligned = reinterpret_cast<const char*>(data + first) - shift;
+    int at[kBatch], last = first;
     for (int b = 0; b < kBatch; ++b) {
-      if (loaded[b]) packs[b] = Pack<T>::load(aligned + b * step * int(sizeof(T)));
+      at[b] = b == 0 || first + b * step + kSize <= count ? first + b * step : first;
+      last = max(last, at[b]);
     }
-    if (shift) {
+    const int shift = misalignment(data + first);
+    if (is_contiguous() && shift == 0) {
+      for (int b = 0; b < kBatch; ++b) packs[b] = Pack<T>::load(data + at[b]);
+    } else if (is_contiguous() && first >= kSize && last + 2 * kSize <= count) {
+      // An unaligned pack is cut from its two aligned neighbours.
+      const T* const aligned = data - shift / int(sizeof(T));
       Pack<T> next[kBatch];
       for (int b = 0; b < kBatch; ++b) {
-        if (loaded[b]) next[b] = Pack<T>::load(aligned + b * step * int(sizeof(T)) + kPackBytes);
+        packs[b] = Pack<T>::load(aligned + at[b]);
+        next[b] = Pack<T>::load(aligned + at[b] + kSize);
       }
       for (int b = 0; b < kBatch; ++b) packs[b] = Pack<T>::spanning(packs[b], next[b], shift);
-    }
+    } else {
 #pragma unroll
-    for (int b = 0; b < kBatch; ++b) {
-      if (!loaded[b] && first + b * step < count) packs[b] = gather(first + b * step);
+      for (int b = 0; b < kBatch; ++b) packs[b] = gather(at[b]);
     }
   }
 
+  // In a contiguous span, the pack must be aligned.
   __device__ __forceinline__ void store(int first, const Pack<T>& pack) const {
-    if (is_vector(first)) return pack.store(data + first);
+    if (is_contiguous()) return pack.store(data + first);
     Bits* element = reinterpret_cast<Bits*>(data) + first * stride;
     for (int i = 0; i < kSize; ++i, element += stride) {
-      Bits bits;
       if constexpr (sizeof(T) == 2) {
-        bits = pack.word[i / 2] >> (i % 2 * 16);
+        *element = pack.word[i / 2] >> (i % 2 * 16);
       } else {
-        memcpy(&bits, &pack.word[i * sizeof(T) / 4], sizeof(T));
+        memcpy(element, &pack.word[i * sizeof(T) / 4], sizeof(T));
       }
-      if (unsigned(first + i) < unsigned(count)) *element = bits;
     }
   }
 
-  // The first element, at or before 0, from which packs start on multiples of kBytes.
-  template <int kBytes>
-  __device__ __forceinline__ int aligned_origin() const {
-    return stride == 1 ? -misalignment<kBytes>(data) / int(sizeof(T)) : 0;
+  // How many elements come before the first multiple of `bytes`, a power of two.
+  __device__ __forceinline__ int head(int bytes) const {
+    const int ahead = int(-reinterpret_cast<uintptr_t>(data)) & (bytes - 1);
+    return is_contiguous() ? min(ahead / int(sizeof(T)), count) : 0;
   }
 
  private:
-  __device__ __forceinline__ bool holds(int first, int margin) const {
-    return first >= margin && first + kSize + margin <= count;
-  }
+  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t,
+                                  std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
 
-  __device__ __forceinline__ bool is_vector(int first) const {
-    return stride == 1 && holds(first, 0) && misalignment(data + first) == 0;
-  }
+  __device__ __forceinline__ bool is_contiguous() const { return !kStrided || stride == 1; }
 
   __device__ __forceinline__ Pack<T> gather(int first) const {
     Bits bits[kSize];
-    const Bits* element = reinterpret_cast<const Bits*>(data) + first * stride;
-    for (int i = 0; i < kSize; ++i, element += stride) {
-      bits[i] = unsigned(first + i) < unsigned(count) ? *element : 0;
-    }
+    const Bits* element = reinterpret_cast<const Bits*>(&(*this)[first]);
+    for (int i = 0; i < kSize; ++i, element += kStrided ? stride : 1) bits[i] = *element;
     Pack<T> pack;
     if constexpr (sizeof(T) == 2) {
       for (int i = 0; i < 4; ++i) pack.word[i] = bits[2 * i] | uint32_t(bits[2 * i + 1]) << 16;
@@ -163,5 +161,28 @@ struct Span {
     return pack;
   }
 };
+
+// The greatest or least element of some packs. NaN is passed over. 16-bit types go two at a time.
+template <bool kGreatest, class T, int kBatch>
+__device__ __forceinline__ core::RealOf<T> extreme_of(const Pack<T> (&packs)[kBatch]) {
+  using Unit = std::conditional_t<std::is_same_v<T, core::Half>, __half2,
+                                  std::conditional_t<sizeof(T) == 2, __nv_bfloat162, T>>;
+  const auto pick = []<class U>(U a, U b) {
+    if constexpr (std::is_floating_point_v<U>) {
+      return kGreatest ? fmax(a, b) : fmin(a, b);
+    } else {
+      return kGreatest ? __hmax2(a, b) : __hmin2(a, b);
+    }
+  };
+  Unit units[sizeof(packs) / sizeof(Unit)];
+  memcpy(static_cast<void*>(units), packs, sizeof(packs));
+  Unit best = units[0];
+  for (int i = 1; i < sizeof(packs) / sizeof(Unit); ++i) best = pick(best, units[i]);
+  if constexpr (sizeof(T) == 2) {
+    return pick(__low2float(best), __high2float(best));
+  } else {
+    return best;
+  }
+}
 
 }  // namespace flashloss::cuda

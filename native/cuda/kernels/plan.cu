@@ -7,23 +7,28 @@ namespace {
 
 __device__ DeviceState device_state;
 
-constexpr int kTargetsPerThread = 8;
-
 __global__ void __launch_bounds__(kBlockThreads) plan(core::PlanCall call, Launch launch) {
   const int64_t samples = call.samples_to_weigh();
   double weight = 0;
-  int64_t sample = grid_thread();
-  // Whole batches have no branch between their loads, which are thus in flight together.
+  int64_t end = samples;
+  // The usual case loads with no branch between, and from the back, which leaves the first targets
+  // in L2 for the kernel that follows.
   if (call.targets.dtype == core::Dtype::kInt64 && !call.class_weight) {
-    for (; sample + (kTargetsPerThread - 1) * grid_threads() < samples;) {
+    const int64_t* const values = static_cast<const int64_t*>(call.targets.data);
+    const int64_t batch = kTargetsPerThread * grid_threads();
+    for (; end >= batch; end -= batch) {
+      const int64_t* const own = values + end - batch + grid_thread();
       int kept = 0;
-      for (int i = 0; i < kTargetsPerThread; ++i, sample += grid_threads()) {
-        kept += call.targets.at(sample).kept;
+      for (int i = 0; i < kTargetsPerThread; ++i) {
+        kept += call.targets.label_of(own[i * grid_threads()]).kept;
       }
       weight += kept;
     }
   }
-  for (; sample < samples; sample += grid_threads()) weight += call.weight_of(sample);
+#pragma unroll 4
+  for (int64_t sample = grid_thread(); sample < end; sample += grid_threads()) {
+    weight += call.weight_of(sample);
+  }
   grid_sum(weight, launch.scratch, [&](double sum) { call.finish(sum, launch.histories); });
 }
 

@@ -11,9 +11,6 @@ namespace {
 using core::Operand;
 using core::PointwiseCall;
 
-constexpr int kFlatPacksPerThread = 2;
-constexpr int kGroupSize = 4;  // neighbours that a thread of the general kernel takes
-
 __device__ __noinline__ void fail_on_value(double input, double target) {
   const bool input_is_bad = !core::in_unit_interval(input);
   printf("flashloss: binary_cross_entropy's %s should be between 0 and 1, but holds %.9g\n",
@@ -140,51 +137,54 @@ __global__ void __launch_bounds__(kBlockThreads)
   constexpr int kSize = Pack<T>::kSize, kStep = kBlockThreads * kSize;
   constexpr int kPiece = kFlatPacksPerThread * kStep;
   const float scale = float(1 / call.divisor);
+  const bool shares_upstream = kBackward && call.upstream.stride[0] == 0 && call.count > 0;
+  const float shared_upstream =
+      shares_upstream ? core::Values{call.upstream.data, call.upstream.dtype}.load<float>(0) : 0;
   double sum = 0;
-  for (int64_t first = int64_t(blockIdx.x) * kPiece; first < call.count;
+  // Leaves the gradients in `out`, or stores or sums the losses.
+  const auto compute = [&]<int N>(int64_t at, float (&x)[N], float (&y)[N], float (&out)[N]) {
+    if constexpr (kBackward) {
+      for (float& upstream : out) upstream = shared_upstream * scale;
+      if (!shares_upstream) {
+        load(call.upstream, at * call.upstream.stride[0], N, out);
+        for (float& upstream : out) upstream *= scale;
+      }
+      for (int i = 0; i < N; ++i) out[i] *= Loss::template input_gradient<Math>(x[i], y[i], 1.f);
+    } else {
+      assert_in_domain<Loss>(x, y);
+      for (int i = 0; i < N; ++i) out[i] = Loss::template loss<Math>(x[i], y[i], 1.f);
+      if (call.losses) return store(call.losses, at, N, out);
+      for (int i = 1; i < N; ++i) out[0] += out[i];
+      sum += out[0];
+    }
+  };
+
+  const int64_t in_packs = call.count & -kSize;
+  for (int64_t first = int64_t(blockIdx.x) * kPiece; first + threadIdx.x * kSize < in_packs;
        first += int64_t(gridDim.x) * kPiece) {
-    const int count = int(core::smaller<int64_t>(kPiece, call.count - first));
+    const int count = int(core::smaller<int64_t>(kPiece, in_packs - first));
     const auto piece_of = [&](const Operand& operand) {
-      return Span<T>{static_cast<T*>(operand.data) + first, 1, count};
+      return Span<T>{static_cast<T*>(operand.data) + first, count};
     };
     Pack<T> inputs[kFlatPacksPerThread], targets[kFlatPacksPerThread];
     piece_of(call.input).load(threadIdx.x * kSize, kStep, inputs);
     piece_of(call.target).load(threadIdx.x * kSize, kStep, targets);
-    float shared_upstream = 0;
-    if (kBackward && call.upstream.stride[0] == 0) {
-      shared_upstream =
-          core::Values{call.upstream.data, call.upstream.dtype}.load<float>(0) * scale;
-    }
 #pragma unroll
     for (int b = 0; b < kFlatPacksPerThread; ++b) {
-      const int begin = threadIdx.x * kSize + b * kStep, valid = min(count - begin, kSize);
-      if (valid <= 0) break;
+      const int begin = threadIdx.x * kSize + b * kStep;
+      if (begin >= count) break;
       float x[kSize], y[kSize], out[kSize];
       inputs[b].unpack(x);
       targets[b].unpack(y);
-      if constexpr (kBackward) {
-        for (float& upstream : out) upstream = shared_upstream;
-        if (call.upstream.stride[0] != 0) {
-          load(call.upstream, (first + begin) * call.upstream.stride[0], valid, out);
-          for (float& upstream : out) upstream *= scale;
-        }
-        for (int i = 0; i < kSize; ++i)
-          out[i] *= Loss::template input_gradient<Math>(x[i], y[i], 1.f);
-        piece_of(call.grad_input).store(begin, Pack<T>::of(out));
-      } else {
-        assert_in_domain<Loss>(x, y);
-        for (int i = 0; i < kSize; ++i) out[i] = Loss::template loss<Math>(x[i], y[i], 1.f);
-        if (call.losses) {
-          store(call.losses, first + begin, valid, out);
-          continue;
-        }
-        if (valid < kSize) {
-          for (int i = 1; i < kSize; ++i) out[i] = i < valid ? out[i] : 0;
-        }
-        for (int i = 1; i < kSize; ++i) out[0] += out[i];
-        sum += out[0];
-      }
+      compute(first + begin, x, y, out);
+      if constexpr (kBackward) piece_of(call.grad_input).store(begin, Pack<T>::of(out));
     }
+  }
+  if (const int64_t at = in_packs + grid_thread(); at < call.count) {
+    const auto element = [&](const Operand& operand) { return static_cast<T*>(operand.data) + at; };
+    float x[1] = {float(*element(call.input))}, y[1] = {float(*element(call.target))}, out[1];
+    compute(at, x, y, out);
+    if constexpr (kBackward) *element(call.grad_input) = T(out[0]);
   }
   if constexpr (!kBackward) finish_forward(call, sum, scratch);
 }

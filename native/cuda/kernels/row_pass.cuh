@@ -5,6 +5,7 @@
 #include "core/cross_entropy.h"
 #include "cuda/kernels/grid_size.cuh"
 #include "cuda/kernels/pack.cuh"
+#include "cuda/kernels/q_source.cuh"
 #include "cuda/reduce/block.cuh"
 
 namespace flashloss::cuda {
@@ -13,22 +14,35 @@ using core::CrossEntropyCall;
 using core::RowSummary;
 using core::RowTarget;
 
-// Calls visit(Type<T>, bool_constant<kPlain>). float64 is not worth a plain kernel of its own.
+// What a kernel is compiled to handle. Each option costs instructions even when it is off.
+enum class Variant {
+  kPlain,  // call.is_plain(), on contiguous rows
+  kEven,   // contiguous rows, and the same q for every class
+  kGeneral,
+};
+
+// Calls visit(Type<T>, integral_constant<Variant>). float64 is not worth kernels of its own.
 template <class Visit>
 void visit_variant(const CrossEntropyCall& call, Visit visit) {
   core::visit_floating(call.logits.dtype, [&]<class T>(core::Type<T> type) {
     if constexpr (!std::is_same_v<T, double>) {
-      if (call.is_plain()) return visit(type, std::true_type{});
+      const bool contiguous = call.logits.class_stride == 1 && call.gradient.class_stride == 1;
+      if (contiguous && call.is_plain()) {
+        return visit(type, std::integral_constant<Variant, Variant::kPlain>{});
+      }
+      if (contiguous && !call.probabilities && !(call.spreads() && call.class_weight)) {
+        return visit(type, std::integral_constant<Variant, Variant::kEven>{});
+      }
     }
-    visit(type, std::false_type{});
+    visit(type, std::integral_constant<Variant, Variant::kGeneral>{});
   });
 }
 
 // The blocks that share a multiprocessor, which sets each thread's registers.
-template <class T, bool kPlain>
-inline constexpr int kResidentBlocks = kPlain           ? 4
-                                       : sizeof(T) == 8 ? 2
-                                                        : 3;
+template <class T, Variant kVariant>
+inline constexpr int kResidentBlocks = kVariant == Variant::kPlain ? 4
+                                       : sizeof(T) == 8            ? 2
+                                                                   : 3;
 
 template <class Real>
 struct TiesAndRest {
@@ -76,18 +90,29 @@ __device__ __forceinline__ RowSummary<Real> merge_parts(const CrossEntropyCall& 
 }
 
 // Classes first to first + count of one row. A team with no row has an empty slice.
-template <class T, bool kPlain>
+template <class T, Variant kVariant>
 struct RowSlice {
+  static constexpr bool kPlain = kVariant == Variant::kPlain;
+  static constexpr bool kGeneral = kVariant == Variant::kGeneral;
   using Real = core::RealOf<T>;
   using Math = core::MathFor<T>;
   using Row = core::CrossEntropyRow<Math, kPlain>;
+  using Elements = Span<T, kGeneral>;
   static constexpr int kSize = Pack<T>::kSize;
-  static constexpr int kBatch = kPlain ? 4 : 2;
+  static constexpr int kBatch = kGeneral ? 2 : 4;
 
   const CrossEntropyCall& call;
   int64_t row;
   int64_t first;
   int count;
+
+  static __device__ __forceinline__ auto team_of(TeamShape shape) {
+    if constexpr (kGeneral) {
+      return Team{shape};
+    } else {
+      return AdjacentTeam{shape.size};
+    }
+  }
 
   static __device__ __forceinline__ RowSlice at(const CrossEntropyCall& call, int64_t row,
                                                 const RowCut& cut, int slice) {
@@ -96,178 +121,152 @@ struct RowSlice {
   }
 
   template <class U = T>
-  __device__ __forceinline__ Span<U> in(const core::Rows& rows) const {
-    return {rows.row<U>(call.samples, row) + first * rows.class_stride, rows.class_stride, count};
+  __device__ __forceinline__ Span<U, kGeneral> in(const core::Rows& rows) const {
+    const int64_t stride = kGeneral ? rows.class_stride : 1;
+    return {rows.row<U>(call.samples, row) + first * stride, count, stride};
   }
 
-  // The target's place in the slice, or a number that no pack reaches.
-  __device__ __forceinline__ int place_of(const RowTarget& target) const {
-    return uint64_t(target.column - first) < uint64_t(count) ? int(target.column - first) : -1024;
-  }
-
-  __device__ __forceinline__ Real target_logit(Span<T> logits, const RowTarget& target) const {
+  __device__ __forceinline__ Real target_logit(Elements logits, const RowTarget& target) const {
     const int place = place_of(target);
-    return place >= 0 ? Real(logits.data[place * logits.stride]) : 0;
+    return place >= 0 ? Real(logits[place]) : 0;
   }
 
   // This thread's share. A class goes to the same thread wherever the row lies in memory.
   // `await(end)` returns once the elements before `end` can be read.
   template <class Team, class Await>
-  __device__ __forceinline__ RowSummary<Real> summarize(const Team& team, Span<T> logits,
+  __device__ __forceinline__ RowSummary<Real> summarize(const Team& team, Elements logits,
                                                         Await await) const {
     RowSummary<Real> summary;
     core::LeaderSearch<Real, int> search(call, team.rank() * kSize);
-    const QSource q_source(*this);
-    const auto before_batch = [&](int begin, int step) {
+    const auto q_source = make_q_source();
+    const auto raise_max = [&](Real x) {
+      const Real u = core::Transformed<Math, kPlain, 1>(call, {x}).u[0];
+      summary.template raise_max<kPlain>(u, call.rate.as<Real>());
+    };
+    const auto add = [&]<int N>(int begin, const Real(&x)[N], core::ClassSums<Real>& sums) {
+      if (!kPlain && call.tracks_stats) {
+        for (int i = 0; i < N; ++i) search.consider(x[i], begin + i);
+      }
+      core::add_classes<Math, kPlain>(call, core::Transformed<Math, kPlain, N>(call, x).u,
+                                      summary.max, q_source.at(begin), sums);
+    };
+    for_each_batch(team, 0, [&](int begin, int step) {
       q_source.prefetch(begin, step);
       await(begin + (kBatch - 1) * step + 2 * kSize);
-    };
-    for_each_pack(team, logits, 0, before_batch, [&](int begin, Real(&x)[kSize]) {
-      core::Transformed<Math, kPlain, kSize> transformed(call, x);
-      auto& u = transformed.u;
-      const int valid = count - begin;
-      if (valid < kSize) {
-        for (int i = 1; i < kSize; ++i) u[i] = i < valid ? u[i] : Real(-core::kInfinity);
-      }
-      if (!kPlain && call.tracks_stats) {
-        for (int i = 0; i < kSize; ++i) {
-          if (i < valid) search.consider(x[i], begin + i);
-        }
-      }
-      Real top = u[0];
-      for (int i = 1; i < kSize; ++i) top = fmax(top, u[i]);
-      summary.template raise_max<kPlain>(top, call.rate.as<Real>());
+      Pack<T> packs[kBatch];
+      logits.load(begin, step, packs);
+      raise_max(kPlain || call.slope.narrow >= 0 ? extreme_of<true>(packs)
+                                                 : extreme_of<false>(packs));
       core::ClassSums<Real> sums{};
-      core::add_classes<Math, kPlain>(
-          call, u, summary.max, [&](auto& q) { q_source.load(begin, q); }, sums);
+      for_each_pack(begin, step, packs, [&](int at, Real(&x)[kSize]) { add(at, x, sums); });
       summary.sums = summary.sums + sums;
+    });
+    await(count);
+    for_each_edge(team, 0, [&](int index) {
+      const Real x[1] = {Real(logits[index])};
+      raise_max(x[0]);
+      add(index, x, summary.sums);
     });
     if (!kPlain && call.tracks_stats) summary.leader = search.leader(call.first_class + first);
     return summary;
   }
 
   template <class Team>
-  __device__ __forceinline__ RowSummary<Real> summarize(const Team& team, Span<T> logits) const {
+  __device__ __forceinline__ RowSummary<Real> summarize(const Team& team, Elements logits) const {
     return summarize(team, logits, [](int) {});
   }
 
   // A thread reads only the elements that it writes when the gradient takes the logits' memory.
   template <class Team>
-  __device__ __forceinline__ void write_gradient(const Team& team, Span<T> logits,
+  __device__ __forceinline__ void write_gradient(const Team& team, Elements logits,
                                                  const RowTarget& target,
                                                  const core::RowGradient<Real>& terms) const {
-    const Span<T> gradient = in(call.gradient);
-    const int place = place_of(target);
-    const QSource q_source(*this);
-    const auto before_batch = [&](int begin, int step) { q_source.prefetch(begin, step); };
-    for_each_pack(team, logits, origin_of(team, gradient), before_batch,
-                  [&](int begin, Real(&x)[kSize]) {
-                    core::to_gradients<Math, kPlain>(
-                        call, terms, [&](auto& q) { q_source.load(begin, q); }, x);
-                    if (unsigned(place - begin) < kSize) {
-                      for (int i = 0; i < kSize; ++i) {
-                        x[i] = place - begin == i ? terms.at_target : x[i];
-                      }
-                    }
-                    gradient.store(begin, Pack<T>::of(x));
-                  });
+    const Elements gradient = in(call.gradient);
+    const int place = place_of(target), head = head_of(team, gradient);
+    const auto q_source = make_q_source();
+    const auto convert = [&]<int N>(int begin, Real(&x)[N]) {
+      core::to_gradients<Math, kPlain>(call, terms, q_source.at(begin), x);
+      if (unsigned(place - begin) < N) [[unlikely]] {
+        asm volatile("");  // a branch, where the compiler would select for every element
+        for (int i = 0; i < N; ++i) x[i] = place - begin == i ? terms.at_target : x[i];
+      }
+    };
+    for_each_batch(team, head, [&](int begin, int step) {
+      q_source.prefetch(begin, step);
+      Pack<T> packs[kBatch];
+      logits.load(begin, step, packs);
+      for_each_pack(begin, step, packs, [&](int at, Real(&x)[kSize]) {
+        convert(at, x);
+        gradient.store(at, Pack<T>::of(x));
+      });
+    });
+    for_each_edge(team, head, [&](int index) {
+      Real x[1] = {Real(logits[index])};
+      convert(index, x);
+      gradient[index] = T(x[0]);
+    });
   }
 
   template <class Team>
   __device__ __forceinline__ void write_zeros(const Team& team) const {
-    const Span<T> gradient = in(call.gradient);
-    for (int begin = origin_of(team, gradient) + team.rank() * kSize; begin < count;
-         begin += team.size * kSize) {
-      gradient.store(begin, Pack<T>{});
+    const Elements gradient = in(call.gradient);
+    const int head = head_of(team, gradient);
+#pragma unroll 2
+    for (int at = head + team.rank() * kSize; at + kSize <= count; at += team.size * kSize) {
+      gradient.store(at, Pack<T>{});
     }
+    for_each_edge(team, head, [&](int index) { gradient[index] = T(Real(0)); });
   }
 
  private:
-  // The target's weight on each class, from smoothing, probabilities and class weights.
-  class QSource {
-   public:
-    __device__ __forceinline__ explicit QSource(const RowSlice& slice) : slice_(slice) {
-      const core::Rows& rows = slice.call.probabilities;
-      if (kPlain || !rows) return;
-      probabilities_ = is_wide() ? static_cast<void*>(slice.in<Real>(rows).data)
-                                 : static_cast<void*>(slice.in<T>(rows).data);
+  __device__ __forceinline__ auto make_q_source() const {
+    if constexpr (kGeneral) {
+      return QSource<T, kBatch>(call, row, first, count);
+    } else {
+      return EvenQSource{};
     }
+  }
 
-    __device__ __forceinline__ void prefetch(int begin, int step) const {
-      if (kPlain || !probabilities_) return;
-      const int64_t bytes = slice_.call.probabilities.class_stride * (is_wide() ? 4 : sizeof(T));
-      for (int b = 0; b < kBatch; ++b, begin += step) {
-        if (unsigned(begin) >= unsigned(slice_.count)) continue;
-        asm volatile(
-            "prefetch.global.L2 [%0];" ::"l"(static_cast<char*>(probabilities_) + begin * bytes));
-      }
-    }
-
-    __device__ __forceinline__ void load(int begin, Real (&q)[kSize]) const {
-      const CrossEntropyCall& call = slice_.call;
-      if (probabilities_) {
-        const int64_t stride = call.probabilities.class_stride;
-        if (is_wide()) {
-          load_as<Real>(probabilities_, stride, begin, q);
-        } else {
-          load_as<T>(probabilities_, stride, begin, q);
-        }
-        for (Real& value : q) value = core::smoothed<Math>(call, value);
-      } else {
-        for (Real& value : q) value = call.smoothing_share.as<Real>();
-      }
-      if (call.class_weight) {
-        Real weights[kSize];
-        load_as<Real>(static_cast<const Real*>(call.class_weight) + call.first_class + slice_.first,
-                      1, begin, weights);
-        for (int i = 0; i < kSize; ++i) q[i] *= weights[i];
-      }
-      const int valid = slice_.count - begin;
-      if (valid < kSize) {
-        for (int i = 1; i < kSize; ++i) q[i] = i < valid ? q[i] : 0;
-      }
-    }
-
-   private:
-    __device__ __forceinline__ bool is_wide() const {
-      return sizeof(T) == 2 && slice_.call.probabilities.dtype == core::Dtype::kFloat;
-    }
-
-    template <class U>
-    __device__ __forceinline__ void load_as(const void* data, int64_t stride, int begin,
-                                            Real (&values)[kSize]) const {
-      const Span<U> span{static_cast<U*>(const_cast<void*>(data)), stride, slice_.count};
-#pragma unroll
-      for (int i = 0; i < kSize; i += Pack<U>::kSize) span.load(begin + i).unpack(values + i);
-    }
-
-    const RowSlice& slice_;
-    void* probabilities_ = nullptr;
-  };
+  // The target's place in the slice, or a number that no pack reaches.
+  __device__ __forceinline__ int place_of(const RowTarget& target) const {
+    return uint64_t(target.column - first) < uint64_t(count) ? int(target.column - first) : -1;
+  }
 
   // A large team's warps write whole cache lines.
   template <class Team>
-  static __device__ __forceinline__ int origin_of(const Team& team, Span<T> gradient) {
-    return team.size == kBlockThreads ? gradient.template aligned_origin<128>()
-                                      : gradient.template aligned_origin<kPackBytes>();
+  static __device__ __forceinline__ int head_of(const Team& team, Elements gradient) {
+    return gradient.head(team.size == kBlockThreads ? 128 : kPackBytes);
   }
 
-  template <class Team, class BeforeBatch, class Visit>
-  __device__ __forceinline__ void for_each_pack(const Team& team, Span<T> logits, int origin,
-                                                BeforeBatch before_batch, Visit visit) const {
+  // The slice is `head` elements, then whole packs, then a tail. These walk the packs.
+  template <class Team, class Visit>
+  __device__ __forceinline__ void for_each_batch(const Team& team, int head, Visit visit) const {
     const int step = team.size * kSize;
 #pragma unroll 1
-    for (int begin = origin + team.rank() * kSize; begin < count; begin += kBatch * step) {
-      before_batch(begin, step);
-      Pack<T> packs[kBatch];
-      logits.load(begin, step, packs);
+    for (int begin = head + team.rank() * kSize; begin + kSize <= count; begin += kBatch * step) {
+      visit(begin, step);
+    }
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_pack(int begin, int step, const Pack<T> (&packs)[kBatch],
+                                                Visit visit) const {
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        if (begin + b * step >= count) break;
-        Real x[kSize];
-        packs[b].unpack(x);
-        visit(begin + b * step, x);
-      }
+    for (int b = 0; b < kBatch; ++b) {
+      if (b > 0 && begin + b * step + kSize > count) break;
+      Real x[kSize];
+      packs[b].unpack(x);
+      visit(begin + b * step, x);
+    }
+  }
+
+  // The head and the tail, an element at a time.
+  template <class Team, class Visit>
+  __device__ __forceinline__ void for_each_edge(const Team& team, int head, Visit visit) const {
+    const int in_packs = (count - head) & -kSize;
+#pragma unroll 1
+    for (int i = team.rank(); i < count - in_packs; i += team.size) {
+      visit(i < head ? i : i + in_packs);
     }
   }
 };

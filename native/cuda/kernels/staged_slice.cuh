@@ -16,31 +16,30 @@ class StagedSlice {
   __device__ __forceinline__ StagedSlice(Span<T> source, char* shared) {
     __shared__ uint64_t barriers[kMaxStages];
     barriers_ = address_of(barriers);
-    copy_ = {reinterpret_cast<T*>(shared + misalignment<kStagingSlackBytes>(source.data)), 1,
-             source.count};
-    head_ = -misalignment(source.data) & (kPackBytes - 1);
-    head_ /= sizeof(T);
+    copy_ = reinterpret_cast<T*>(shared + misalignment<kStagingSlackBytes>(source.data));
+    head_ = source.head(kPackBytes);
     const int bulk_count = (source.count - head_) / kSize * kSize;
     stages_ = (bulk_count + kStageCount - 1) / kStageCount;
 
     if (threadIdx.x < stages_) {
       const int first = threadIdx.x * kStageCount;
-      start_copy(barriers_ + 8 * threadIdx.x, copy_.data + head_ + first,
-                 source.data + head_ + first, min(kStageCount, bulk_count - first) * sizeof(T));
+      start_copy(barriers_ + 8 * threadIdx.x, copy_ + head_ + first, source.data + head_ + first,
+                 min(kStageCount, bulk_count - first) * sizeof(T));
     }
     // The unaligned ends, by another warp.
     const int end = int(threadIdx.x) - 32;
     if (end >= 0 && end < source.count - bulk_count) {
       const int index = end < head_ ? end : end + bulk_count;
-      copy_.data[index] = source.data[index];
+      copy_[index] = source.data[index];
     }
     __syncthreads();
   }
 
-  __device__ __forceinline__ Span<T> span() const { return copy_; }
+  __device__ __forceinline__ T* data() const { return copy_; }
 
   // Returns once this thread may read the elements before `end`.
   __device__ __forceinline__ void await(int end) {
+#pragma unroll 1
     for (; arrived_ < stages_ && head_ + arrived_ * kStageCount < end; ++arrived_) {
       uint32_t done;
       do {
@@ -75,7 +74,7 @@ class StagedSlice {
         : "memory");
   }
 
-  Span<T> copy_;
+  T* copy_;
   uint32_t barriers_;
   int head_;
   int stages_;

@@ -47,6 +47,17 @@ inline constexpr int kRereadMaxBytes = 256 << 10;
 // Classes in a slice of a row that is not contiguous.
 inline constexpr int kStridedSliceClasses = 2048;
 
+// Targets that a thread has in flight while the kept ones are counted.
+inline constexpr int kTargetsPerThread = 8;
+
+// A block's share of NLL's gradient: of flat rows, and where each class is a plane.
+inline constexpr int kNllPieceBytes = 16 << 10;
+inline constexpr int kNllPlanesPerThread = 32;
+
+// A thread's share of a pointwise loss: packs in the flat kernel, neighbours in the general one.
+inline constexpr int kFlatPacksPerThread = 2;
+inline constexpr int kGroupSize = 4;
+
 // The threads that share a row.
 struct TeamShape {
   int size;
