@@ -1,5 +1,5 @@
 // The arithmetic of cross entropy for each class, on N values at a time so that a branch on an
-// option is paid once for all N. kPlain promises call.is_plain(), and compiles every option out.
+// option is paid once for all N. kBare promises call.is_bare(), and compiles those options out.
 #pragma once
 
 #include "core/cross_entropy_call.h"
@@ -10,7 +10,7 @@ namespace flashloss::core {
 // The quick tanh's error, 1e-7 in absolute terms, reaches z multiplied by the gain.
 inline constexpr float kQuickTanhMaxGain = 64;
 
-template <class M, bool kPlain, int N>
+template <class M, bool kBare, int N>
 struct Transformed {
   using Real = typename M::Real;
   using V = typename M::Value;
@@ -20,7 +20,7 @@ struct Transformed {
 
   FLASHLOSS_INLINE Transformed(const CrossEntropyCall& call, const V (&x)[N]) {
     const V slope = V(call.slope.as<Real>());
-    if (kPlain || call.transform == Transform::kIdentity) {
+    if (kBare || call.transform == Transform::kIdentity) {
       for (int i = 0; i < N; ++i) u[i] = x[i];
     } else if (call.transform == Transform::kLinear) {
       for (int i = 0; i < N; ++i) u[i] = x[i] * slope;
@@ -60,12 +60,22 @@ FLASHLOSS_INLINE V smoothed(const CrossEntropyCall& call, V probability) {
   return M::fma(probability, V(1 - call.smoothing.as<Real>()), V(call.smoothing_share.as<Real>()));
 }
 
-// A LoadQ fills an array with q, and is called only if the call spreads. This one promises that
-// every q is the smoothing's share, which spares work for each class.
+// A LoadQ fills an array with q, and is called only if the call spreads. These two make a promise
+// instead: that the call does not spread, or that every q is the smoothing's share.
+struct NoQ {};
 struct EvenQ {};
 
+template <bool kPlain, class LoadQ>
+FLASHLOSS_INLINE auto unless_plain(LoadQ load_q) {
+  if constexpr (kPlain) {
+    return NoQ{};
+  } else {
+    return load_q;
+  }
+}
+
 // `max` is the greatest u so far.
-template <class M, bool kPlain, int N, class V, class LoadQ>
+template <class M, bool kBare, int N, class V, class LoadQ>
 FLASHLOSS_INLINE void add_classes(const CrossEntropyCall& call, const V (&u)[N], V max,
                                   const LoadQ& load_q, ClassSums<V>& sums) {
   const V zero = M::of(0), rate = V(call.rate.as<typename M::Real>());
@@ -77,17 +87,18 @@ FLASHLOSS_INLINE void add_classes(const CrossEntropyCall& call, const V (&u)[N],
     sums.ties = M::select(is_maximum, sums.ties + M::of(1), sums.ties);
     sums.rest = M::select(is_maximum, sums.rest, sums.rest + e[i]);
   }
-  if (!kPlain && call.tracks_stats) {
+  if (!kBare && call.tracks_stats) {
     for (int i = 0; i < N; ++i) {
       sums.moment = M::select(e[i] == zero, sums.moment, M::fma(e[i], gap[i], sums.moment));
     }
   }
-  if (kPlain || !call.spreads()) return;
   if constexpr (std::is_same_v<LoadQ, EvenQ>) {
+    if (!kBare && !call.spreads()) return;
     const V share = V(call.smoothing_share.as<typename M::Real>());
     sums.mass = M::fma(share, M::of(N), sums.mass);
     for (int i = 0; i < N; ++i) sums.spread = M::fma(-share, gap[i], sums.spread);
-  } else {
+  } else if constexpr (!std::is_same_v<LoadQ, NoQ>) {
+    if (!kBare && !call.spreads()) return;
     V q[N];
     load_q(q);
     for (int i = 0; i < N; ++i) {
@@ -111,33 +122,33 @@ struct RowGradient {
 };
 
 // Replaces each logit by its gradient. The caller puts `at_target` in its place.
-template <class M, bool kPlain, int N, class V, class Coefficient, class LoadQ>
+template <class M, bool kBare, int N, class V, class Coefficient, class LoadQ>
 FLASHLOSS_INLINE void to_gradients(const CrossEntropyCall& call,
                                    const RowGradient<Coefficient>& row, const LoadQ& load_q,
                                    V (&x)[N]) {
-  const Transformed<M, kPlain, N> transformed(call, x);
+  const Transformed<M, kBare, N> transformed(call, x);
   const V zero = M::of(0);
   V gap[N];
   for (int i = 0; i < N; ++i) {
     gap[i] = transformed.u[i] - V(row.max);
     x[i] = M::exp2(gap[i] * V(row.rate));
   }
-  V per_e[N];
-  for (int i = 0; i < N; ++i) per_e[i] = V(row.per_e);
-  if (!kPlain && call.tracks_stats) {
+  V per_e = V(row.per_e);
+  if (!kBare && call.tracks_stats) {
     for (int i = 0; i < N; ++i) {
-      per_e[i] = M::select(x[i] == zero, zero, M::fma(gap[i], V(row.per_moment), per_e[i]));
+      x[i] = M::select(x[i] == zero, zero, x[i] * M::fma(gap[i], V(row.per_moment), per_e));
     }
+    per_e = M::of(1);
   }
-  if constexpr (kPlain) {
-    for (int i = 0; i < N; ++i) x[i] = x[i] * per_e[i];
+  if constexpr (std::is_same_v<LoadQ, NoQ>) {
+    for (int i = 0; i < N; ++i) x[i] = x[i] * per_e;
   } else if constexpr (std::is_same_v<LoadQ, EvenQ>) {
     const V even = call.spreads() ? -row.per_q * call.smoothing_share.as<typename M::Real>() : zero;
-    for (int i = 0; i < N; ++i) x[i] = M::fma(x[i], per_e[i], even);
-  } else if (call.spreads()) {
+    for (int i = 0; i < N; ++i) x[i] = M::fma(x[i], per_e, even);
+  } else if (kBare || call.spreads()) {
     V q[N];
     load_q(q);
-    for (int i = 0; i < N; ++i) x[i] = M::fma(q[i], V(-row.per_q), x[i] * per_e[i]);
+    for (int i = 0; i < N; ++i) x[i] = M::fma(q[i], V(-row.per_q), x[i] * per_e);
     // At a confident row's maximum, mass * p and q would cancel.
     if (call.probabilities && M::any(row.confident_gap == Coefficient(0))) {
       for (int i = 0; i < N; ++i) {
@@ -146,9 +157,9 @@ FLASHLOSS_INLINE void to_gradients(const CrossEntropyCall& call,
       }
     }
   } else {
-    for (int i = 0; i < N; ++i) x[i] = x[i] * per_e[i];
+    for (int i = 0; i < N; ++i) x[i] = x[i] * per_e;
   }
-  if (!kPlain && call.transform == Transform::kTanh) {
+  if (!kBare && call.transform == Transform::kTanh) {
     for (int i = 0; i < N; ++i) x[i] = x[i] * transformed.tanh_slope[i];
   }
 }

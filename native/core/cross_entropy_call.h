@@ -54,13 +54,17 @@ struct CrossEntropyCall {
   Rows target_gradient;
   Guess guess = Guess::kNone;
   int history_slot = kNoHistory;
+  int tune = 0;  // TUNE
 
   // Whether the loss has a term for every class, not for the target alone.
   FLASHLOSS_INLINE bool spreads() const { return probabilities || smoothing.wide != 0; }
 
-  FLASHLOSS_INLINE bool is_plain() const {
-    return transform == Transform::kIdentity && !spreads() && !tracks_stats;
+  // Whether the softmax is of the logits as they are, and is wanted for the loss alone.
+  FLASHLOSS_INLINE bool is_bare() const {
+    return transform == Transform::kIdentity && !tracks_stats;
   }
+
+  FLASHLOSS_INLINE bool is_plain() const { return is_bare() && !spreads(); }
 
   // Whether the loss needs more of a row than its target's logit.
   FLASHLOSS_INLINE bool reads_rows() const {

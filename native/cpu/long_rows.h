@@ -45,7 +45,8 @@ class LongRow {
       core::ClassSums<Vector> sums{zero, zero, zero, zero, zero};
       for_each_vector(count, [&](int i) {
         core::add_classes<Math, kPlain, 1, Vector>(
-            call_, {x_.at(i)}, max, [&](auto& q) { q[0] = q_.at(i); }, sums);
+            call_, {x_.at(i)}, max, core::unless_plain<kPlain>([&](auto& q) { q[0] = q_.at(i); }),
+            sums);
       });
       total.sums = total.sums + sums.map([](Vector sum) { return double(Math::sum(sum)); });
     });
@@ -69,7 +70,8 @@ class LongRow {
     for_each_block([&](int64_t first, int count) {
       for_each_vector(count, [&](int i) {
         Vector x[1] = {x_.at(i)};
-        core::to_gradients<Math, kPlain>(call_, own, [&](auto& q) { q[0] = q_.at(i); }, x);
+        core::to_gradients<Math, kPlain>(
+            call_, own, core::unless_plain<kPlain>([&](auto& q) { q[0] = q_.at(i); }), x);
         x_.set(i, x[0]);
       });
       store(first, count);

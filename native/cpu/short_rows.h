@@ -41,7 +41,8 @@ class ShortRows {
     core::ClassSums<Vector> sums{zero, zero, zero, zero, zero};
     for (int c = 0; c < classes_; ++c) {
       core::add_classes<Math, kPlain, 1, Vector>(
-          call_, {u[c]}, max, [&](auto& q) { q[0] = q_.at(c * kRows); }, sums);
+          call_, {u[c]}, max, core::unless_plain<kPlain>([&](auto& q) { q[0] = q_.at(c * kRows); }),
+          sums);
     }
     const Lanes maxima = lanes_of(max);
     const core::ClassSums<Lanes> lanes = sums.map(lanes_of);
@@ -75,7 +76,8 @@ class ShortRows {
     }
     for (int c = 0; c < classes_; ++c) {
       Vector x[1] = {x_.at(c * kRows)};
-      core::to_gradients<Math, kPlain>(call_, all, [&](auto& q) { q[0] = q_.at(c * kRows); }, x);
+      core::to_gradients<Math, kPlain>(
+          call_, all, core::unless_plain<kPlain>([&](auto& q) { q[0] = q_.at(c * kRows); }), x);
       x_.set(c * kRows, Math::select(kept, x[0], Math::of(0)));
     }
     const core::Rows& rows = call_.gradient;

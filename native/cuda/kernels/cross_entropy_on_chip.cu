@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
   using Slice = RowSlice<T, kVariant>;
   using Real = typename Slice::Real;
   extern __shared__ __align__(kStagingSlackBytes) char shared[];
-  constexpr AdjacentTeam team{kBlockThreads};
+  const AdjacentTeam team{cut.team.size};
   const int64_t row = blockIdx.x / unsigned(cut.slices);
   const int part = blockIdx.x % unsigned(cut.slices);
   const Slice slice = Slice::at(call, row, cut, part);
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
   const Real upstream = call.shared_upstream();
   RowSummary<Real> own = slice.summarize(team, logits, [&](int end) { staged.await(end); });
   merge_in_team<Slice::kPlain>(call, team, own);
-  own.target_logit = slice.target_logit(logits, target);
+  own.target_logit = Real(slice.target_logit(logits, target));
 
   const Words<RowSummary<Real>>* parts = exchange.gather(own, part);
   const RowSummary<Real> summary =
@@ -64,7 +64,7 @@ bool launch_on_chip(const Launch& launch, const CrossEntropyCall& call, RowCut c
     cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
     cluster.val.clusterDim = {unsigned(cut.slices), 1, 1};
     const cudaLaunchConfig_t config{dim3(unsigned(call.samples.count * cut.slices)),
-                                    dim3(kBlockThreads),
+                                    dim3(cut.team.size),
                                     cut.slice_classes * sizeof(T) + kStagingSlackBytes,
                                     launch.stream,
                                     &cluster,

@@ -6,22 +6,24 @@
 namespace flashloss::cuda {
 namespace {
 
-FLASHLOSS_INLINE int64_t count_pieces(const CrossEntropyCall& call, const RowCut& cut) {
-  return core::divide_up(call.samples.count, cut.team.per_block()) * cut.slices;
+int64_t count_pieces(const CrossEntropyCall& call, const RowCut& cut) {
+  return core::divide_up(call.samples.count, cut.team.per_block) * cut.slices;
 }
 
 // Calls visit(slice, its index) in every thread. Beyond the last row, the slice is empty.
 template <class Slice, class Visit>
 __device__ __forceinline__ void for_each_slice(const CrossEntropyCall& call, const RowCut& cut,
                                                Visit visit) {
-  const int64_t pieces = count_pieces(call, cut);
-  for (int64_t piece = blockIdx.x; piece < pieces; piece += gridDim.x) {
+  for (int64_t piece = blockIdx.x;; piece += gridDim.x) {
     const int64_t group = piece / cut.slices;
+    if (group * cut.team.per_block >= call.samples.count) return;
     const int index = int(piece - group * cut.slices);
-    Slice slice = Slice::at(call, group * cut.team.per_block() + Slice::team_of(cut.team).index(),
-                            cut, index);
+    Slice slice =
+        Slice::at(call, group * cut.team.per_block + Slice::team_of(cut.team).index(), cut, index);
     if (slice.row >= call.samples.count) slice.count = 0;
     visit(slice, index);
+    // Spares a block that has only one piece the division.
+    if (piece + gridDim.x >= call.samples.count * cut.slices) return;
   }
 }
 
@@ -43,10 +45,10 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
     const RowTarget target = has_row ? RowTarget(call, slice.row) : RowTarget();
     if (!target.label.kept) slice.count = 0;
     const auto logits = slice.in(call.logits);
-    const Real target_logit = slice.target_logit(logits, target);
+    const T target_logit = slice.target_logit(logits, target);
     RowSummary<Real> summary = slice.summarize(team, logits);
     merge_in_team<Slice::kPlain>(call, team, summary);
-    summary.target_logit = target_logit;
+    summary.target_logit = Real(target_logit);
     if (has_row && team.rank() == 0) {
       static_cast<RowSummary<Real>*>(call.summaries)[index * call.samples.count + slice.row] =
           summary;
@@ -136,17 +138,15 @@ __global__ void __launch_bounds__(kBlockThreads)
 void launch_summarize_slices(const Launch& launch, const CrossEntropyCall& call, RowCut cut) {
   visit_variant(call, [&]<class T>(core::Type<T>, auto variant) {
     const auto kernel = summarize_slices<T, variant>;
-    const int64_t pieces = count_pieces(call, cut);
-    const int grid =
-        tune("T_SUMRES", 0) ? resident_grid(launch, kernel, pieces) : full_grid(pieces);
-    kernel<<<grid, kBlockThreads, 0, launch.stream>>>(call, cut);
+    kernel<<<full_grid(count_pieces(call, cut)), kBlockThreads, 0, launch.stream>>>(call, cut);
   });
 }
 
 void launch_finish_rows(const Launch& launch, const CrossEntropyCall& call) {
   core::visit_floating(call.logits.dtype, [&]<class T>(core::Type<T>) {
     const int64_t threads = call.samples.count * merging_lanes(call.known_parts);
-    const int grid = resident_grid(launch, finish_rows<T>, core::divide_up(threads, kBlockThreads));
+    const int grid =
+        bounded_grid(launch, finish_rows<T>, core::divide_up(threads, kBlockThreads), 1);
     finish_rows<T><<<grid, kBlockThreads, 0, launch.stream>>>(call, launch.scratch);
   });
 }
@@ -155,8 +155,9 @@ void launch_gradient_slices(const Launch& launch, const CrossEntropyCall& call, 
   visit_variant(call, [&]<class T>(core::Type<T>, auto variant) {
     const auto kernel = gradient_slices<T, variant>;
     const int64_t pieces = count_pieces(call, cut);
-    const int grid = call.guess == core::Guess::kNone ? full_grid(pieces)
-                                                      : resident_grid(launch, kernel, pieces);
+    const int grid = call.guess == core::Guess::kNone
+                         ? full_grid(pieces)
+                         : bounded_grid(launch, kernel, pieces, waves_for(call));
     kernel<<<grid, kBlockThreads, 0, launch.stream>>>(call, cut, launch.histories);
   });
 }

@@ -51,6 +51,16 @@ struct Tile {
     __pipeline_commit();
   }
 
+  __device__ __forceinline__ void prefetch() const {
+    if (!in_packs) return;
+    constexpr int kLine = kLineBytes / sizeof(T), kLinesPerPlane = kTileRows / kLine;
+    const int line = threadIdx.x;
+    if (line >= kLinesPerPlane * classes()) return;
+    const T* far = kByRows ? static_cast<T*>(call.logits.data) + first_row * classes() + line * kLine
+                           : call.logits.row<T>(call.samples, first_row + line % kLinesPerPlane * kLine) + line / kLinesPerPlane * call.logits.class_stride;
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(far));
+  }
+
   __device__ __forceinline__ void store() const {
     for_each_piece(
         call.gradient, [](T* near, T* far) { Pack<T>::load(near).store(far); },
@@ -105,26 +115,21 @@ struct ShortRow {
       if (!kPlain && call.tracks_stats) search.consider(x[0], c);
     });
     for_each_class([&](int c, Real(&x)[1]) {
-      core::add_classes<Math, kPlain>(
-          call, Transformed(call, x).u, summary.max, [&](auto& q) { q[0] = q_of(c); },
-          summary.sums);
+      core::add_classes<Math, kPlain>(call, Transformed(call, x).u, summary.max,
+                                      core::unless_plain<kPlain>([&](auto& q) { q[0] = q_of(c); }),
+                                      summary.sums);
     });
     if (!kPlain && call.tracks_stats) summary.leader = search.leader(call.first_class);
     if (target.column >= 0) summary.target_logit = Real(values[int(target.column) * kStride]);
     return summary;
   }
 
-  __device__ __forceinline__ void replace_by_gradient(const RowTarget& target,
-                                                      const core::RowGradient<Real>& terms) const {
+  __device__ __forceinline__ void replace_by_gradient(const core::RowGradient<Real>& terms) const {
     for_each_class([&](int c, Real(&x)[1]) {
-      core::to_gradients<Math, kPlain>(call, terms, [&](auto& q) { q[0] = q_of(c); }, x);
+      core::to_gradients<Math, kPlain>(
+          call, terms, core::unless_plain<kPlain>([&](auto& q) { q[0] = q_of(c); }), x);
       values[c * kStride] = T(x[0]);
     });
-    if (target.column >= 0) values[int(target.column) * kStride] = T(terms.at_target);
-  }
-
-  __device__ __forceinline__ void replace_by_zeros() const {
-    for (int c = 0; c < int(call.classes); ++c) values[c * kStride] = T(Real(0));
   }
 
  private:
@@ -151,8 +156,62 @@ struct ShortRow {
   }
 };
 
-template <class T, bool kPlain, bool kByRows>
-__global__ void __launch_bounds__(kTileRows)
+// The same for a plain row that fits in registers, which is read from shared memory only once.
+template <class T, int kStride>
+struct HeldRow {
+  using Real = core::RealOf<T>;
+  using Math = core::MathFor<T>;
+  static constexpr int kGroup = 4;
+
+  const CrossEntropyCall& call;
+  int64_t row;
+  T* values;
+  Real groups[kHeldClasses / kGroup][kGroup];
+
+  __device__ __forceinline__ RowSummary<Real> summarize(const RowTarget& target) {
+    RowSummary<Real> summary;
+    for_each_group([&](Real(&x)[kGroup], T* own, int count) {
+      for (int i = 0; i < kGroup; ++i) {
+        x[i] = i < count ? Real(own[i * kStride]) : Real(-core::kInfinity);
+        summary.max = fmax(summary.max, x[i]);
+      }
+    });
+    for_each_group([&](Real(&x)[kGroup], T*, int) {
+      core::add_classes<Math, true>(call, x, summary.max, core::NoQ{}, summary.sums);
+    });
+    if (target.column >= 0) summary.target_logit = Real(values[int(target.column) * kStride]);
+    return summary;
+  }
+
+  __device__ __forceinline__ void replace_by_gradient(const core::RowGradient<Real>& terms) {
+    for_each_group([&](Real(&x)[kGroup], T* own, int count) {
+      core::to_gradients<Math, true>(call, terms, core::NoQ{}, x);
+      for (int i = 0; i < kGroup; ++i) {
+        if (i < count) own[i * kStride] = T(x[i]);
+      }
+    });
+  }
+
+ private:
+  // A recursion, since the compiler would index a loop's last group at run time and so move the
+  // row to memory. Whole groups get code of their own, in which `count` is a constant.
+  template <int kFirst = 0, class Visit>
+  __device__ __forceinline__ void for_each_group(Visit visit) {
+    if constexpr (kFirst < kHeldClasses) {
+      const int left = int(call.classes) - kFirst;
+      if (left <= kGroup) {
+        visit(groups[kFirst / kGroup], values + kFirst * kStride, left);
+        asm volatile("// group %0" ::"n"(kFirst));  // nor may it merge these branches' tails
+      } else {
+        visit(groups[kFirst / kGroup], values + kFirst * kStride, kGroup);
+        for_each_group<kFirst + kGroup>(visit);
+      }
+    }
+  }
+};
+
+template <class T, bool kPlain, bool kHeld, bool kByRows>
+__global__ void __launch_bounds__(kTileRows, sizeof(T) == 8 ? 4 : 8)
     tiles(const __grid_constant__ CrossEntropyCall call, bool in_packs, Launch launch) {
   using Real = core::RealOf<T>;
   extern __shared__ __align__(kPackBytes) char shared[];
@@ -169,20 +228,26 @@ __global__ void __launch_bounds__(kTileRows)
     tile.load();
     const bool has_row = tile.row() < call.samples.count;
     const RowTarget target = has_row ? RowTarget(call, tile.row()) : RowTarget();
+    if (call.tune & 4) call.targets.prefetch(tile.row() + grid_threads(), call.samples.count);
+    if (call.tune & 8) Tile<T, kByRows>{call, nullptr, first_row + grid_threads(), in_packs && first_row + grid_threads() + kTileRows <= call.samples.count}.prefetch();
     __pipeline_wait_prior(0);
     __syncthreads();
 
     if (has_row) {
-      const ShortRow<T, kPlain, Tile<T, kByRows>::kClassStride> row{call, tile.row(), tile.own()};
+      constexpr int kStride = Tile<T, kByRows>::kClassStride;
+      std::conditional_t<kHeld, HeldRow<T, kStride>, ShortRow<T, kPlain, kStride>> row{
+          call, tile.row(), tile.own()};
       const RowSummary<Real> summary =
           target.label.kept ? row.summarize(target) : RowSummary<Real>{};
       const core::CrossEntropyRow<core::MathFor<T>, kPlain> result(call, tile.row(), target,
                                                                    summary);
       totals = totals + result.store_outputs();
       if (writes_gradient && target.label.kept) {
-        row.replace_by_gradient(target, result.gradient(upstream));
+        const core::RowGradient<Real> terms = result.gradient(upstream);
+        row.replace_by_gradient(terms);
+        if (target.column >= 0) tile.own()[int(target.column) * kStride] = T(terms.at_target);
       } else if (writes_gradient) {
-        row.replace_by_zeros();
+        for (int c = 0; c < tile.classes(); ++c) tile.own()[c * kStride] = T(Real(0));
       }
     }
     __syncthreads();
@@ -196,6 +261,15 @@ __global__ void __launch_bounds__(kTileRows)
   }
 }
 
+template <class T, bool kByRows>
+auto kernel_for(const CrossEntropyCall& call) {
+  if constexpr (!std::is_same_v<T, double>) {
+    if (call.is_plain() && call.classes <= kHeldClasses) return tiles<T, true, true, kByRows>;
+    if (call.is_plain()) return tiles<T, true, false, kByRows>;
+  }
+  return tiles<T, false, false, kByRows>;
+}
+
 }  // namespace
 
 void launch_tiles(const Launch& launch, const CrossEntropyCall& call) {
@@ -204,14 +278,11 @@ void launch_tiles(const Launch& launch, const CrossEntropyCall& call) {
     if (call.gradient && layout_of<T>(call.gradient, call) != layout) {
       layout = TileLayout::kScattered;
     }
-    constexpr bool kCanBePlain = !std::is_same_v<T, double>;
-    const bool by_rows = layout == TileLayout::kRows;
-    const auto kernel = call.is_plain()
-                            ? (by_rows ? tiles<T, kCanBePlain, true> : tiles<T, kCanBePlain, false>)
-                            : (by_rows ? tiles<T, false, true> : tiles<T, false, false>);
+    const auto kernel =
+        layout == TileLayout::kRows ? kernel_for<T, true>(call) : kernel_for<T, false>(call);
     const size_t shared_bytes = kTileRows * call.classes * sizeof(T);
-    const int grid = resident_grid(launch, kernel, core::divide_up(call.samples.count, kTileRows),
-                                   kTileRows, shared_bytes);
+    const int grid = bounded_grid(launch, kernel, core::divide_up(call.samples.count, kTileRows),
+                                  tune("T_TW", 1), kTileRows, shared_bytes);
     kernel<<<grid, kTileRows, shared_bytes, launch.stream>>>(call, layout != TileLayout::kScattered,
                                                              launch);
   });

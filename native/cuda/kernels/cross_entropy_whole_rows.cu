@@ -18,18 +18,20 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
 
   core::Totals totals;
   const auto team = Slice::team_of(shape);
-  const int per_block = shape.per_block();
+  const int per_block = shape.per_block;
   for (int64_t first_row = int64_t(blockIdx.x) * per_block; first_row < call.samples.count;
        first_row += int64_t(gridDim.x) * per_block) {
     const int64_t row = first_row + team.index();
     const bool has_row = row < call.samples.count;
     const RowTarget target = has_row ? RowTarget(call, row) : RowTarget();
+    if (call.tune & 4)
+      call.targets.prefetch(row + int64_t(gridDim.x) * per_block, call.samples.count);
     const Slice slice{call, row, 0, target.label.kept ? int(call.classes) : 0};
     const auto logits = slice.in(call.logits);
-    const Real target_logit = slice.target_logit(logits, target);
+    const T target_logit = slice.target_logit(logits, target);
     RowSummary<Real> summary = slice.summarize(team, logits);
     merge_in_team<Slice::kPlain>(call, team, summary);
-    summary.target_logit = target_logit;
+    summary.target_logit = Real(target_logit);
     if (!has_row) continue;
 
     const typename Slice::Row result(call, row, target, summary);
@@ -51,8 +53,8 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
 void launch_whole_rows(const Launch& launch, const CrossEntropyCall& call, TeamShape team) {
   visit_variant(call, [&]<class T>(core::Type<T>, auto variant) {
     const auto kernel = whole_rows<T, variant>;
-    const int grid =
-        resident_grid(launch, kernel, core::divide_up(call.samples.count, team.per_block()));
+    const int grid = bounded_grid(
+        launch, kernel, core::divide_up(call.samples.count, team.per_block), waves_for(call));
     kernel<<<grid, kBlockThreads, 0, launch.stream>>>(call, team, launch);
   });
 }

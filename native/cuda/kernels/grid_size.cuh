@@ -5,17 +5,23 @@
 
 namespace flashloss::cuda {
 
-// No more than run at once, so that a grid sum has few terms and an early exit costs little.
+// No more than `waves` times as many as run at once, so that a grid sum has few terms. With one
+// wave, an early exit costs little.
 template <class Kernel>
-int resident_grid(const Launch& launch, Kernel kernel, int64_t wanted, int threads = kBlockThreads,
-                  size_t shared_bytes = 0) {
-  int per_multiprocessor = 1;
+int bounded_grid(const Launch& launch, Kernel kernel, int64_t wanted, int waves,
+                 int threads = kBlockThreads, size_t shared_bytes = 0) {
+  int resident = 1;
   if (wanted > launch.multiprocessors) {  // small calls are spared the query
-    cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_multiprocessor, kernel, threads,
-                                                  shared_bytes);
+    cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, threads, shared_bytes);
   }
-  per_multiprocessor = std::clamp(per_multiprocessor, 1, GridScratch::kMaxBlocksPerMultiprocessor);
+  const int per_multiprocessor =
+      std::clamp(resident * waves, 1, GridScratch::kMaxBlocksPerMultiprocessor);
   return int(std::clamp<int64_t>(wanted, 1, per_multiprocessor * launch.multiprocessors));
+}
+
+// A pass that checks a guess usually exits at once.
+inline int waves_for(const core::CrossEntropyCall& call) {
+  return call.guess == core::Guess::kCheck ? 1 : kSummingWaves;
 }
 
 // A block for each piece of work, which the hardware balances better.

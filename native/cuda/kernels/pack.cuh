@@ -54,19 +54,18 @@ struct alignas(kPackBytes) Pack {
     *static_cast<uint4*>(aligned) = make_uint4(word[0], word[1], word[2], word[3]);
   }
 
-  // The 16 bytes that start `shift` bytes into `low` and run on into `high`.
-  static __device__ __forceinline__ Pack spanning(const Pack& low, const Pack& high, int shift) {
-    uint32_t words[8];
-    for (int i = 0; i < 4; ++i) {
-      words[i] = low.word[i];
-      words[i + 4] = high.word[i];
-    }
-    // Selects, since registers cannot be indexed.
-    for (int i = 0; i < 6; ++i) words[i] = shift & 8 ? words[i + 2] : words[i];
-    for (int i = 0; i < 5; ++i) words[i] = shift & 4 ? words[i + 1] : words[i];
+  // To global memory, as the first to leave L2, which keeps rows that will be read again.
+  __device__ __forceinline__ void stream(void* aligned) const {
+    __stcs(static_cast<uint4*>(aligned), make_uint4(word[0], word[1], word[2], word[3]));
+  }
+
+  // The 16 bytes that start kWords words and `bits` bits into `low`, and run on into `high`.
+  template <int kWords>
+  static __device__ __forceinline__ Pack spanning(const Pack& low, const Pack& high, int bits) {
+    const auto word = [&](int i) { return i < 4 ? low.word[i] : high.word[i - 4]; };
     Pack pack;
     for (int i = 0; i < 4; ++i) {
-      pack.word[i] = sizeof(T) == 2 ? __funnelshift_r(words[i], words[i + 1], shift * 8) : words[i];
+      pack.word[i] = __funnelshift_r(word(kWords + i), word(kWords + i + 1), bits);
     }
     return pack;
   }
@@ -116,7 +115,15 @@ struct Span {
         packs[b] = Pack<T>::load(aligned + at[b]);
         next[b] = Pack<T>::load(aligned + at[b] + kSize);
       }
-      for (int b = 0; b < kBatch; ++b) packs[b] = Pack<T>::spanning(packs[b], next[b], shift);
+      // A branch for each number of words, since registers cannot be indexed.
+      const auto join = [&](auto spanning) {
+        for (int b = 0; b < kBatch; ++b) packs[b] = spanning(packs[b], next[b], shift * 8);
+      };
+      if (shift < 8) {
+        shift < 4 ? join(Pack<T>::template spanning<0>) : join(Pack<T>::template spanning<1>);
+      } else {
+        shift < 12 ? join(Pack<T>::template spanning<2>) : join(Pack<T>::template spanning<3>);
+      }
     } else {
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) packs[b] = gather(at[b]);
@@ -124,8 +131,9 @@ struct Span {
   }
 
   // In a contiguous span, the pack must be aligned.
+  template <bool kStreams = false>
   __device__ __forceinline__ void store(int first, const Pack<T>& pack) const {
-    if (is_contiguous()) return pack.store(data + first);
+    if (is_contiguous()) return kStreams ? pack.stream(data + first) : pack.store(data + first);
     Bits* element = reinterpret_cast<Bits*>(data) + first * stride;
     for (int i = 0; i < kSize; ++i, element += stride) {
       if constexpr (sizeof(T) == 2) {
@@ -133,6 +141,14 @@ struct Span {
       } else {
         memcpy(element, &pack.word[i * sizeof(T) / 4], sizeof(T));
       }
+    }
+  }
+
+  // Asks for `length` elements from `first` on to be brought to L2, a line by each rank.
+  __device__ __forceinline__ void prefetch(int first, int length, int rank) const {
+    const int offset = rank * (kLineBytes / int(sizeof(T)));
+    if (is_contiguous() && offset < length && first + offset < count) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(data + first + offset));
     }
   }
 

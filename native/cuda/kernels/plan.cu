@@ -10,24 +10,24 @@ __device__ DeviceState device_state;
 __global__ void __launch_bounds__(kBlockThreads) plan(core::PlanCall call, Launch launch) {
   const int64_t samples = call.samples_to_weigh();
   double weight = 0;
-  int64_t end = samples;
-  // The usual case loads with no branch between, and from the back, which leaves the first targets
-  // in L2 for the kernel that follows.
   if (call.targets.dtype == core::Dtype::kInt64 && !call.class_weight) {
+    // The usual case loads with no branch between, and from the back, which leaves the first
+    // targets in L2 for the kernel that follows.
     const int64_t* const values = static_cast<const int64_t*>(call.targets.data);
-    const int64_t batch = kTargetsPerThread * grid_threads();
-    for (; end >= batch; end -= batch) {
-      const int64_t* const own = values + end - batch + grid_thread();
-      int kept = 0;
-      for (int i = 0; i < kTargetsPerThread; ++i) {
-        kept += call.targets.label_of(own[i * grid_threads()]).kept;
+    for (int64_t sample = samples - 1 - grid_thread(); sample >= 0;) {
+      int64_t batch[kTargetsPerThread];
+      for (int64_t& value : batch) {
+        value = sample >= 0 ? values[sample] : -1;
+        sample -= grid_threads();
       }
+      int kept = 0;
+      for (const int64_t value : batch) kept += call.targets.label_of(value).kept;
       weight += kept;
     }
-  }
-#pragma unroll 4
-  for (int64_t sample = grid_thread(); sample < end; sample += grid_threads()) {
-    weight += call.weight_of(sample);
+  } else {
+    for (int64_t sample = grid_thread(); sample < samples; sample += grid_threads()) {
+      weight += call.weight_of(sample);
+    }
   }
   grid_sum(weight, launch.scratch, [&](double sum) { call.finish(sum, launch.histories); });
 }
@@ -42,7 +42,7 @@ DeviceState* find_device_state() {
 
 void launch_plan(const Launch& launch, const core::PlanCall& call) {
   const int64_t blocks = call.samples_to_weigh() / (kBlockThreads * kTargetsPerThread);
-  plan<<<resident_grid(launch, plan, blocks), kBlockThreads, 0, launch.stream>>>(call, launch);
+  plan<<<bounded_grid(launch, plan, blocks, 1), kBlockThreads, 0, launch.stream>>>(call, launch);
 }
 
 }  // namespace flashloss::cuda

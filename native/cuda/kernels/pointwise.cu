@@ -201,7 +201,8 @@ bool is_flat(const PointwiseCall& call) {
 template <class Loss, bool kBackward>
 void launch_loss(const Launch& launch, const PointwiseCall& call) {
   const auto run = [&](auto kernel, int64_t blocks, auto... arguments) {
-    const int grid = call.reduced_loss ? resident_grid(launch, kernel, blocks) : full_grid(blocks);
+    const int grid =
+        call.reduced_loss ? bounded_grid(launch, kernel, blocks, 1) : full_grid(blocks);
     kernel<<<grid, kBlockThreads, 0, launch.stream>>>(call, arguments..., launch.scratch);
   };
   if (is_flat(call)) {

@@ -1,5 +1,4 @@
-// Where a slice of a row gets q, the target's weight on each class. `at(begin)` gives the LoadQ of
-// core/class_terms.h.
+// Where a slice of a row gets q, the target's weight on each class.
 #pragma once
 
 #include "core/class_terms.h"
@@ -7,80 +6,100 @@
 
 namespace flashloss::cuda {
 
-struct EvenQSource {
-  __device__ void prefetch(int, int) const {}
-  __device__ core::EvenQ at(int) const { return {}; }
+// Stands for a QSource where the LoadQ is one of core's promises.
+template <class Promise>
+struct PromisedQ {
+  __device__ PromisedQ(auto&&...) {}
+  __device__ void prefetch(int, int, int) const {}
+  __device__ void load_batch(int, int) {}
+  __device__ Promise of_pack(int, int) const { return {}; }
+  __device__ Promise of_element(int) const { return {}; }
 };
 
-// From smoothing, probabilities and class weights.
-template <class T, int kBatch>
+// From probabilities and smoothing. Only kGeneral takes strides, class weights or no probabilities.
+template <class T, int kBatch, bool kGeneral>
 class QSource {
   using Real = core::RealOf<T>;
+  static constexpr int kSize = Pack<T>::kSize;
 
  public:
   __device__ __forceinline__ QSource(const core::CrossEntropyCall& call, int64_t row, int64_t first,
                                      int count)
       : call_(call), first_(first), count_(count) {
     const core::Rows& rows = call.probabilities;
-    if (!rows) return;
-    const int64_t offset = rows.offset(call.samples, row) + first * rows.class_stride;
-    probabilities_ = static_cast<char*>(rows.data) + offset * element_bytes();
+    offset_ = has_probabilities() ? rows.offset(call.samples, row) + first * rows.class_stride : 0;
   }
 
-  // The probabilities then travel together with the batch's logits.
-  __device__ __forceinline__ void prefetch(int begin, int step) const {
-    if (!call_.probabilities || call_.probabilities.class_stride != 1) return;
-    for (int b = 0; b < kBatch && begin < count_; ++b, begin += step) {
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(probabilities_ + begin * element_bytes()));
-    }
+  __device__ __forceinline__ void prefetch(int first, int length, int rank) const {
+    visit_probabilities([&](auto span) { span.prefetch(first, length, rank); });
   }
 
-  __device__ __forceinline__ auto at(int begin) const {
-    return [this, begin](auto& q) { load(begin, q); };
+  __device__ __forceinline__ void load_batch(int begin, int step) {
+    visit_probabilities([&]<class U>(Span<U, kGeneral> span) {
+      constexpr int kParts = kSize / Pack<U>::kSize;
+      Pack<U> packs[kParts][kBatch];
+      for (int part = 0; part < kParts; ++part) {
+        span.load(begin + part * Pack<U>::kSize, step, packs[part]);
+      }
+      for (int part = 0; part < kParts; ++part) {
+        for (int b = 0; b < kBatch; ++b) packs[part][b].unpack(batch_[b] + part * Pack<U>::kSize);
+      }
+    });
+  }
+
+  // These give a LoadQ: for the batch's pack `b`, which starts at `begin`, or for one class.
+  __device__ __forceinline__ auto of_pack(int b, int begin) const {
+    return [=, this](Real(&q)[kSize]) {
+      for (int i = 0; i < kSize; ++i) q[i] = smoothed(batch_[b][i]);
+      if (kGeneral && call_.class_weight) {
+        Real weights[kSize];
+        for (int i = 0; i < kSize; i += Pack<Real>::kSize) {
+          class_weights().load(begin + i).unpack(weights + i);
+        }
+        for (int i = 0; i < kSize; ++i) q[i] *= weights[i];
+      }
+    };
+  }
+
+  __device__ __forceinline__ auto of_element(int index) const {
+    return [=, this](Real(&q)[1]) {
+      Real probability = 0;
+      visit_probabilities([&](auto span) { probability = Real(span[index]); });
+      q[0] = smoothed(probability);
+      if (kGeneral && call_.class_weight) q[0] *= class_weights()[index];
+    };
   }
 
  private:
-  __device__ __forceinline__ int element_bytes() const {
-    return sizeof(T) == 2 && call_.probabilities.dtype == core::Dtype::kFloat ? 4 : sizeof(T);
+  __device__ __forceinline__ bool has_probabilities() const {
+    return !kGeneral || call_.probabilities;
   }
 
-  template <int N>
-  __device__ __forceinline__ void load(int begin, Real (&q)[N]) const {
-    if (call_.probabilities) {
-      const int64_t stride = call_.probabilities.class_stride;
-      if (element_bytes() == sizeof(T)) {
-        load_as<T>(probabilities_, stride, begin, q);
-      } else {
-        load_as<Real>(probabilities_, stride, begin, q);
-      }
-      for (Real& value : q) value = core::smoothed<core::MathFor<T>>(call_, value);
-    } else {
-      for (Real& value : q) value = call_.smoothing_share.as<Real>();
-    }
-    if (call_.class_weight) {
-      Real weights[N];
-      load_as<Real>(static_cast<const Real*>(call_.class_weight) + call_.first_class + first_, 1,
-                    begin, weights);
-      for (int i = 0; i < N; ++i) q[i] *= weights[i];
-    }
+  __device__ __forceinline__ Real smoothed(Real probability) const {
+    return core::smoothed<core::MathFor<T>>(call_, probability);
   }
 
-  template <class U, int N>
-  __device__ __forceinline__ void load_as(const void* data, int64_t stride, int begin,
-                                          Real (&values)[N]) const {
-    const Span<U, true> span{static_cast<U*>(const_cast<void*>(data)), count_, stride};
-    if constexpr (N == 1) {
-      values[0] = Real(span[begin]);
+  __device__ __forceinline__ Span<Real> class_weights() const {
+    Real* const all = static_cast<Real*>(const_cast<void*>(call_.class_weight));
+    return {all + call_.first_class + first_, count_};
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void visit_probabilities(Visit visit) const {
+    if (!has_probabilities()) return;
+    const core::Rows& rows = call_.probabilities;
+    if (sizeof(T) == 2 && rows.dtype == core::Dtype::kFloat) {
+      visit(
+          Span<Real, kGeneral>{static_cast<Real*>(rows.data) + offset_, count_, rows.class_stride});
     } else {
-#pragma unroll
-      for (int i = 0; i < N; i += Pack<U>::kSize) span.load(begin + i).unpack(values + i);
+      visit(Span<T, kGeneral>{static_cast<T*>(rows.data) + offset_, count_, rows.class_stride});
     }
   }
 
   const core::CrossEntropyCall& call_;
-  int64_t first_;
+  int64_t first_, offset_;
   int count_;
-  const char* probabilities_ = nullptr;
+  Real batch_[kBatch][kSize] = {};
 };
 
 }  // namespace flashloss::cuda

@@ -16,33 +16,45 @@ using core::RowTarget;
 
 // What a kernel is compiled to handle. Each option costs instructions even when it is off.
 enum class Variant {
-  kPlain,  // call.is_plain(), on contiguous rows
-  kEven,   // contiguous rows, and the same q for every class
-  kGeneral,
+  kPlain,
+  kSmoothed,       // bare, and the same q for every class
+  kProbabilities,  // bare, and no class weights
+  kTransformed,    // any transform and statistics, and the same q for every class
+  kGeneral,        // the only one for rows that are not contiguous
 };
+
+inline Variant variant_for(const CrossEntropyCall& call) {
+  const bool contiguous = call.logits.class_stride == 1 && call.gradient.class_stride == 1 &&
+                          call.probabilities.class_stride == 1;
+  if (!contiguous || (call.spreads() && call.class_weight)) return Variant::kGeneral;
+  if (call.probabilities) return call.is_bare() ? Variant::kProbabilities : Variant::kGeneral;
+  if (!call.is_bare()) return Variant::kTransformed;
+  return call.spreads() ? Variant::kSmoothed : Variant::kPlain;
+}
 
 // Calls visit(Type<T>, integral_constant<Variant>). float64 is not worth kernels of its own.
 template <class Visit>
 void visit_variant(const CrossEntropyCall& call, Visit visit) {
   core::visit_floating(call.logits.dtype, [&]<class T>(core::Type<T> type) {
-    if constexpr (!std::is_same_v<T, double>) {
-      const bool contiguous = call.logits.class_stride == 1 && call.gradient.class_stride == 1;
-      if (contiguous && call.is_plain()) {
-        return visit(type, std::integral_constant<Variant, Variant::kPlain>{});
-      }
-      if (contiguous && !call.probabilities && !(call.spreads() && call.class_weight)) {
-        return visit(type, std::integral_constant<Variant, Variant::kEven>{});
-      }
+    const auto among = [&]<Variant... kVariants>() {
+      const Variant wanted = sizeof...(kVariants) == 1 ? Variant::kGeneral : variant_for(call);
+      ((wanted == kVariants ? visit(type, std::integral_constant<Variant, kVariants>{}) : void()),
+       ...);
+    };
+    using enum Variant;
+    if constexpr (std::is_same_v<T, double>) {
+      among.template operator()<kGeneral>();
+    } else {
+      among.template operator()<kPlain, kSmoothed, kProbabilities, kTransformed, kGeneral>();
     }
-    visit(type, std::integral_constant<Variant, Variant::kGeneral>{});
   });
 }
 
 // The blocks that share a multiprocessor, which sets each thread's registers.
 template <class T, Variant kVariant>
-inline constexpr int kResidentBlocks = kVariant == Variant::kPlain ? 4
-                                       : sizeof(T) == 8            ? 2
-                                                                   : 3;
+inline constexpr int kResidentBlocks = kVariant <= Variant::kSmoothed                    ? 4
+                                       : kVariant != Variant::kGeneral || sizeof(T) == 4 ? 3
+                                                                                         : 2;
 
 template <class Real>
 struct TiesAndRest {
@@ -93,13 +105,17 @@ __device__ __forceinline__ RowSummary<Real> merge_parts(const CrossEntropyCall& 
 template <class T, Variant kVariant>
 struct RowSlice {
   static constexpr bool kPlain = kVariant == Variant::kPlain;
+  static constexpr bool kBare = kVariant < Variant::kTransformed;
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
   using Real = core::RealOf<T>;
   using Math = core::MathFor<T>;
   using Row = core::CrossEntropyRow<Math, kPlain>;
   using Elements = Span<T, kGeneral>;
   static constexpr int kSize = Pack<T>::kSize;
-  static constexpr int kBatch = kGeneral ? 2 : 4;
+  static constexpr bool kLoadsQ = kGeneral || kVariant == Variant::kProbabilities;
+  static constexpr int kBatch = kLoadsQ ? 2 : 4;
+  using Q = std::conditional_t<kLoadsQ, QSource<T, kBatch, kGeneral>,
+                               PromisedQ<std::conditional_t<kPlain, core::NoQ, core::EvenQ>>>;
 
   const CrossEntropyCall& call;
   int64_t row;
@@ -126,54 +142,64 @@ struct RowSlice {
     return {rows.row<U>(call.samples, row) + first * stride, count, stride};
   }
 
-  __device__ __forceinline__ Real target_logit(Elements logits, const RowTarget& target) const {
+  // Unconverted, so that its load is not waited for until it is needed.
+  __device__ __forceinline__ T target_logit(Elements logits, const RowTarget& target) const {
     const int place = place_of(target);
-    return place >= 0 ? Real(logits[place]) : 0;
+    return place >= 0 ? logits[place] : T{};
   }
 
   // This thread's share. A class goes to the same thread wherever the row lies in memory.
-  // `await(end)` returns once the elements before `end` can be read.
-  template <class Team, class Await>
+  // The whole team calls `before_batch(end)` before it reads up to `end`.
+  template <class Team, class BeforeBatch>
   __device__ __forceinline__ RowSummary<Real> summarize(const Team& team, Elements logits,
-                                                        Await await) const {
+                                                        BeforeBatch before_batch) const {
     RowSummary<Real> summary;
     core::LeaderSearch<Real, int> search(call, team.rank() * kSize);
-    const auto q_source = make_q_source();
+    Q q(call, row, first, count);
     const auto raise_max = [&](Real x) {
-      const Real u = core::Transformed<Math, kPlain, 1>(call, {x}).u[0];
+      const Real u = core::Transformed<Math, kBare, 1>(call, {x}).u[0];
       summary.template raise_max<kPlain>(u, call.rate.as<Real>());
     };
-    const auto add = [&]<int N>(int begin, const Real(&x)[N], core::ClassSums<Real>& sums) {
-      if (!kPlain && call.tracks_stats) {
+    const auto add = [&]<int N>(int begin, const Real(&x)[N], const auto& load_q,
+                                core::ClassSums<Real>& sums) {
+      if (!kBare && call.tracks_stats) {
         for (int i = 0; i < N; ++i) search.consider(x[i], begin + i);
       }
-      core::add_classes<Math, kPlain>(call, core::Transformed<Math, kPlain, N>(call, x).u,
-                                      summary.max, q_source.at(begin), sums);
+      core::add_classes<Math, kBare>(call, core::Transformed<Math, kBare, N>(call, x).u,
+                                     summary.max, load_q, sums);
     };
-    for_each_batch(team, 0, [&](int begin, int step) {
-      q_source.prefetch(begin, step);
-      await(begin + (kBatch - 1) * step + 2 * kSize);
+    const int step = team.size * kSize;
+#pragma unroll 1
+    for (int start = 0; start < count; start += kBatch * step) {
+      before_batch(start + kBatch * step);
+      if (call.tune & 1) q.prefetch(start + kBatch * step, kBatch * step, team.rank());
+      const int begin = start + team.rank() * kSize;
+      if (begin + kSize > count) continue;
       Pack<T> packs[kBatch];
       logits.load(begin, step, packs);
-      raise_max(kPlain || call.slope.narrow >= 0 ? extreme_of<true>(packs)
-                                                 : extreme_of<false>(packs));
+      q.load_batch(begin, step);
+      raise_max(kBare || call.slope.narrow >= 0 ? extreme_of<true>(packs)
+                                                : extreme_of<false>(packs));
       core::ClassSums<Real> sums{};
-      for_each_pack(begin, step, packs, [&](int at, Real(&x)[kSize]) { add(at, x, sums); });
+      for_each_pack(begin, step, packs,
+                    [&](int b, int at, Real(&x)[kSize]) { add(at, x, q.of_pack(b, at), sums); });
       summary.sums = summary.sums + sums;
-    });
-    await(count);
+    }
     for_each_edge(team, 0, [&](int index) {
       const Real x[1] = {Real(logits[index])};
       raise_max(x[0]);
-      add(index, x, summary.sums);
+      add(index, x, q.of_element(index), summary.sums);
     });
-    if (!kPlain && call.tracks_stats) summary.leader = search.leader(call.first_class + first);
+    if (!kBare && call.tracks_stats) summary.leader = search.leader(call.first_class + first);
     return summary;
   }
 
+  // From global memory, with the next batch on its way.
   template <class Team>
   __device__ __forceinline__ RowSummary<Real> summarize(const Team& team, Elements logits) const {
-    return summarize(team, logits, [](int) {});
+    return summarize(team, logits, [&](int end) {
+      if (call.tune & 1) logits.prefetch(end, kBatch * team.size * kSize, team.rank());
+    });
   }
 
   // A thread reads only the elements that it writes when the gradient takes the logits' memory.
@@ -183,26 +209,31 @@ struct RowSlice {
                                                  const core::RowGradient<Real>& terms) const {
     const Elements gradient = in(call.gradient);
     const int place = place_of(target), head = head_of(team, gradient);
-    const auto q_source = make_q_source();
-    const auto convert = [&]<int N>(int begin, Real(&x)[N]) {
-      core::to_gradients<Math, kPlain>(call, terms, q_source.at(begin), x);
+    Q q(call, row, first, count);
+    const auto convert = [&]<int N>(int begin, Real(&x)[N], const auto& load_q) {
+      core::to_gradients<Math, kBare>(call, terms, load_q, x);
       if (unsigned(place - begin) < N) [[unlikely]] {
         asm volatile("");  // a branch, where the compiler would select for every element
         for (int i = 0; i < N; ++i) x[i] = place - begin == i ? terms.at_target : x[i];
       }
     };
-    for_each_batch(team, head, [&](int begin, int step) {
-      q_source.prefetch(begin, step);
+    const int step = team.size * kSize;
+#pragma unroll 1
+    for (int begin = head + team.rank() * kSize; begin + kSize <= count; begin += kBatch * step) {
       Pack<T> packs[kBatch];
       logits.load(begin, step, packs);
-      for_each_pack(begin, step, packs, [&](int at, Real(&x)[kSize]) {
-        convert(at, x);
-        gradient.store(at, Pack<T>::of(x));
+      q.load_batch(begin, step);
+      for_each_pack(begin, step, packs, [&](int b, int at, Real(&x)[kSize]) {
+        convert(at, x, q.of_pack(b, at));
+        if (call.tune & 2)
+          gradient.template store<true>(at, Pack<T>::of(x));
+        else
+          gradient.store(at, Pack<T>::of(x));
       });
-    });
+    }
     for_each_edge(team, head, [&](int index) {
       Real x[1] = {Real(logits[index])};
-      convert(index, x);
+      convert(index, x, q.of_element(index));
       gradient[index] = T(x[0]);
     });
   }
@@ -219,14 +250,6 @@ struct RowSlice {
   }
 
  private:
-  __device__ __forceinline__ auto make_q_source() const {
-    if constexpr (kGeneral) {
-      return QSource<T, kBatch>(call, row, first, count);
-    } else {
-      return EvenQSource{};
-    }
-  }
-
   // The target's place in the slice, or a number that no pack reaches.
   __device__ __forceinline__ int place_of(const RowTarget& target) const {
     return uint64_t(target.column - first) < uint64_t(count) ? int(target.column - first) : -1;
@@ -235,19 +258,10 @@ struct RowSlice {
   // A large team's warps write whole cache lines.
   template <class Team>
   static __device__ __forceinline__ int head_of(const Team& team, Elements gradient) {
-    return gradient.head(team.size == kBlockThreads ? 128 : kPackBytes);
+    return gradient.head(team.size >= kLineBytes / 2 ? kLineBytes : kPackBytes);
   }
 
-  // The slice is `head` elements, then whole packs, then a tail. These walk the packs.
-  template <class Team, class Visit>
-  __device__ __forceinline__ void for_each_batch(const Team& team, int head, Visit visit) const {
-    const int step = team.size * kSize;
-#pragma unroll 1
-    for (int begin = head + team.rank() * kSize; begin + kSize <= count; begin += kBatch * step) {
-      visit(begin, step);
-    }
-  }
-
+  // The slice is `head` elements, then whole packs, then a tail. This walks a batch of the packs.
   template <class Visit>
   __device__ __forceinline__ void for_each_pack(int begin, int step, const Pack<T> (&packs)[kBatch],
                                                 Visit visit) const {
@@ -256,7 +270,7 @@ struct RowSlice {
       if (b > 0 && begin + b * step + kSize > count) break;
       Real x[kSize];
       packs[b].unpack(x);
-      visit(begin + b * step, x);
+      visit(b, begin + b * step, x);
     }
   }
 

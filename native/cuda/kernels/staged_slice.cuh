@@ -26,8 +26,8 @@ class StagedSlice {
       start_copy(barriers_ + 8 * threadIdx.x, copy_ + head_ + first, source.data + head_ + first,
                  min(kStageCount, bulk_count - first) * sizeof(T));
     }
-    // The unaligned ends, by another warp.
-    const int end = int(threadIdx.x) - 32;
+    // The unaligned ends, by other threads.
+    const int end = int(threadIdx.x) - kMaxStages;
     if (end >= 0 && end < source.count - bulk_count) {
       const int index = end < head_ ? end : end + bulk_count;
       copy_[index] = source.data[index];
@@ -37,7 +37,8 @@ class StagedSlice {
 
   __device__ __forceinline__ T* data() const { return copy_; }
 
-  // Returns once this thread may read the elements before `end`.
+  // Returns once the elements before `end` may be read. A whole warp calls it with one `end`: lanes
+  // that part ways here stay apart, and the warp then takes twice as long.
   __device__ __forceinline__ void await(int end) {
 #pragma unroll 1
     for (; arrived_ < stages_ && head_ + arrived_ * kStageCount < end; ++arrived_) {
@@ -51,6 +52,7 @@ class StagedSlice {
             : "memory");
       } while (!done);
     }
+    __syncwarp();
   }
 
  private:

@@ -18,11 +18,18 @@ inline int64_t tune(const char* name, int64_t value) {
 // TUNE-END
 
 inline constexpr int kPackBytes = 16;
+inline constexpr int kLineBytes = 128;
 inline constexpr int kBlockThreads = 256;
+
+// A kernel that sums over its grid runs this many times the blocks that fit at once: enough for
+// the hardware to balance them, and few enough for one block to add up.
+#define kSummingWaves tune("T_WAVES", 8)
 
 // Rows up to this size go a thread to a row, unless they are whole packs side by side.
 inline constexpr int kTileRowBytes = 320;
 inline constexpr int kTileRows = 128;
+// Up to this many classes, such a row stays in registers.
+inline constexpr int kHeldClasses = 32;
 
 // A team is as large as gives each thread this many packs.
 #define kPacksPerThread tune("T_PACKS", 8)
@@ -64,7 +71,7 @@ struct TeamShape {
   // One thread from each warp, so that a warp's lanes run along neighbouring samples.
   bool across_warps;
 
-  FLASHLOSS_INLINE int per_block() const { return kBlockThreads / size; }
+  int per_block;
 };
 
 struct RowCut {
@@ -73,11 +80,12 @@ struct RowCut {
   int slice_classes;
 };
 
-inline RowCut cut_rows(int64_t classes, int element_bytes, bool samples_adjacent) {
+// `tensors` is 2 if probabilities are read beside the logits.
+inline RowCut cut_rows(int64_t classes, int element_bytes, int tensors, bool samples_adjacent) {
   using core::divide_up;
   classes = std::max<int64_t>(classes, 1);  // a rank's shard may be empty
   const int64_t bytes = classes * element_bytes;
-  const auto wanted_threads = uint64_t(divide_up(bytes, kPackBytes * kPacksPerThread));
+  const auto wanted_threads = uint64_t(divide_up(tensors * bytes, kPackBytes * kPacksPerThread));
   const int fewest_threads = bytes > kPackBytes ? 2 : 1;  // two packs fill a DRAM sector
   TeamShape team{
       int(std::clamp<uint64_t>(std::bit_ceil(wanted_threads), fewest_threads, kBlockThreads)),
@@ -94,6 +102,7 @@ inline RowCut cut_rows(int64_t classes, int element_bytes, bool samples_adjacent
       }
     }
   }
+  team.per_block = kBlockThreads / team.size;
   // Whole cache lines, so that every slice of an aligned row is aligned.
   const int64_t slice_classes =
       divide_up(divide_up(classes, std::min<int64_t>(slices, kMaxSlices)), 64) * 64;
