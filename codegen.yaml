@@ -51,6 +51,9 @@
 - kernel: pointwise(PointwiseCall)
   backends: CPU, CUDA
 
+- kernel: scale(ScaleCall)
+  backends: CUDA
+
 # ---- Cross entropy
 
 - func: cross_entropy($CrossEntropyProblem problem, bool inplace_backward=False) -> Tensor

@@ -120,6 +120,8 @@ PATHS = {
     "tile-by-rows": Path(259, 0, 7),
     "tile-by-planes": Path(264, 0, 7, "transposed"),
     "tile-scattered": Path(131, 0, 7, "strided"),
+    "tile-several-by-rows": Path(66001, 0, 7),
+    "tile-several-by-planes": Path(66008, 0, 7, "transposed"),
     "whole-packs": Path(131, 48, 0),
     "team": Path(19, 2 * KIB, 1),
     "block": Path(4, 17 * KIB, 1),

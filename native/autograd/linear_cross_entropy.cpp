@@ -64,10 +64,8 @@ struct LinearCrossEntropy {
 
   // The factor has a dimension, so the product is taken in its precision and rounded once.
   at::Tensor finish(const at::Tensor& sum, at::ScalarType dtype, bool eager) const {
-    if (!eager) return (sum * factor).to(dtype);
-    at::Tensor gradient =
-        sum.scalar_type() == dtype && is_spare(sum) ? sum : at::empty_like(sum, dtype);
-    return at::mul_out(gradient, sum, factor);
+    return eager ? ops::finish_gradient(sum, factor, dtype, is_spare(sum))
+                 : (sum * factor).to(dtype);
   }
 };
 

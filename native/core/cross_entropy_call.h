@@ -54,7 +54,6 @@ struct CrossEntropyCall {
   Rows target_gradient;
   Guess guess = Guess::kNone;
   int history_slot = kNoHistory;
-  int tune = 0;  // TUNE
 
   // Whether the loss has a term for every class, not for the target alone.
   FLASHLOSS_INLINE bool spreads() const { return probabilities || smoothing.wide != 0; }

@@ -30,7 +30,8 @@ struct NllCall {
     targets.assert_in_range(label, sample);
     Real value = 0, weight = 0;
     if (label.kept) {
-      const Real picked = Real(rows.row<const T>(samples, sample)[label.value * rows.class_stride]);
+      const Real picked =
+          Real(read_once(rows.row<const T>(samples, sample) + label.value * rows.class_stride));
       weight = weight_of<Real>(label);
       value = weighted<ScalarMath<Real>>(weight, -picked);
     }

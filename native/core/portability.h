@@ -36,6 +36,16 @@ FLASHLOSS_INLINE constexpr int64_t divide_up(int64_t value, int64_t divisor) {
   return (value + divisor - 1) / divisor;
 }
 
+// A load that should not push other data out of the GPU's caches.
+template <class T>
+FLASHLOSS_INLINE T read_once(const T* address) {
+#ifdef __CUDA_ARCH__
+  return __ldcs(address);
+#else
+  return *address;
+#endif
+}
+
 template <class T>
 FLASHLOSS_INLINE constexpr T smaller(T a, T b) {
   return b < a ? b : a;

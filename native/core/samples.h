@@ -76,13 +76,6 @@ struct IndexTargets {
                                            : static_cast<const uint8_t*>(data)[sample]);
   }
 
-#ifdef __CUDACC__
-  __device__ void prefetch(int64_t sample, int64_t samples) const {
-    if (!data || dtype != Dtype::kInt64 || sample >= samples) return;
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const int64_t*>(data) + sample));
-  }
-#endif
-
   // Called by one thread for each sample. On the CPU the operator has checked already.
   FLASHLOSS_INLINE void assert_in_range(const Label& label, int64_t sample) const {
 #ifdef __CUDA_ARCH__

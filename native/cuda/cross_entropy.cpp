@@ -16,11 +16,9 @@ class Pass {
         element_bytes_(core::size_of(call.logits.dtype)),
         row_bytes_(call.classes * element_bytes_),
         contiguous_(call.logits.class_stride == 1),
-        cut_(cut_rows(call.classes, element_bytes_, call.probabilities ? 2 : 1,
-                      !contiguous_ && call.logits.stride[0] == 1)) {}
+        cut_(cut_rows(call.classes, element_bytes_, !contiguous_ && call.logits.stride[0] == 1)) {}
 
   void run() {
-    call_.tune = tune("T_F", 1);
     if (call_.target_gradient) {
       // First, and in a pass of its own, since the other gradient may overwrite the logits.
       const core::Rows gradient = std::exchange(call_.gradient, {});
@@ -64,7 +62,7 @@ class Pass {
 
   bool run_on_chip() {
     if (!run_.has_clusters() || call_.samples.count == 0 || cut_.slices > kMaxClusterBlocks ||
-        cut_.team.size < 32 ||
+
         int64_t(cut_.slice_classes) * element_bytes_ > kLargestOnChipSliceBytes) {
       return false;
     }

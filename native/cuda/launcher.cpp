@@ -104,6 +104,8 @@ void pointwise(const core::PointwiseCall& call) {
   Launcher(bool(call.reduced_loss))(launch_pointwise, call);
 }
 
+void scale(const core::ScaleCall& call) { Launcher(false)(launch_scale, call); }
+
 [[maybe_unused]] static const bool registered =
     (kernels::cuda_capture_id = current_capture_id, true);
 

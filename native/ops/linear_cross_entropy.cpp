@@ -2,7 +2,8 @@
 
 #include <ATen/ATen.h>
 
-#include "ops/device_kernel.h"
+#include "core/scale.h"
+#include "generated/DeviceKernels.h"
 #include "ops/settings.h"
 #include "ops/targets.h"
 
@@ -15,8 +16,22 @@ using at::Tensor;
 constexpr int64_t kChunkTokens = 4096;
 constexpr int64_t kSmallestChunkBytes = 256 << 20, kLargestChunkBytes = 1 << 30;
 constexpr int64_t kGemmTile = 128;
-// Rows of logits start on cache lines, whatever the vocabulary, as the fast GEMMs require.
-constexpr int64_t kRowAlignment = 64;
+
+// cuBLAS is several times slower unless every size is a multiple of 8. An odd vocabulary gets
+// classes with zero weights, which the loss never sees and whose logits stay 0 as their gradient.
+int64_t padded_classes(int64_t classes) { return core::divide_up(classes, 8) * 8; }
+
+Tensor padded(const Tensor& parameter, at::ScalarType dtype) {
+  const int64_t classes = parameter.defined() ? parameter.size(0) : 0;
+  if (padded_classes(classes) == classes)
+    return parameter.defined() ? parameter.to(dtype) : parameter;
+  at::DimVector shape(parameter.sizes());
+  shape[0] = padded_classes(classes);
+  const Tensor result = at::empty(shape, parameter.options().dtype(dtype));
+  result.slice(0, 0, classes).copy_(parameter);
+  result.slice(0, classes).zero_();
+  return result;
+}
 
 int64_t default_chunk_size(int64_t tokens, int64_t row_bytes) {
   const int64_t fitting =
@@ -120,19 +135,18 @@ class ChunkedPass {
         upstream_(upstream),
         sums_(sums),
         hidden_(problem.input.reshape({problem.target.numel(), problem.input.size(-1)})),
-        weight_(problem.linear_weight.to(hidden_.scalar_type())) {
-    if (problem.linear_bias.defined()) bias_ = problem.linear_bias.to(hidden_.scalar_type());
-  }
+        weight_(padded(problem.linear_weight, hidden_.scalar_type())),
+        bias_(padded(problem.linear_bias, hidden_.scalar_type())),
+        classes_(problem.linear_weight.size(0)) {}
 
   void run() {
     clear_what_no_chunk_writes();
-    const int64_t classes = weight_.size(0), kept = tokens_.count();
-    const int64_t pitch = core::divide_up(classes, kRowAlignment) * kRowAlignment;
+    const int64_t kept = tokens_.count(), pitch = weight_.size(0);
     const int64_t chunk_size =
         problem_.chunk_size.value_or(default_chunk_size(kept, pitch * hidden_.element_size()));
     const Tensor buffer = hidden_.new_empty({std::min(chunk_size, kept), pitch});
     for (int64_t first = 0; first < kept; first += buffer.size(0)) {
-      run_chunk(first, buffer.slice(0, 0, kept - first).slice(1, 0, classes));
+      run_chunk(first, buffer.slice(0, 0, kept - first));
     }
   }
 
@@ -161,7 +175,7 @@ class ChunkedPass {
     } else {
       multiply_into(logits, hidden, weight_.t(), 0);
     }
-    replace_by_gradient(first, logits);
+    replace_by_gradient(first, logits.slice(1, 0, classes_));
 
     const auto& [sum_input, sum_weight, sum_bias] = sums_;
     if (sum_input.defined()) {
@@ -171,8 +185,17 @@ class ChunkedPass {
       multiply_into(own, logits, weight_, 0);
       if (!tokens_.are_all()) tokens_.put(all, first, own);
     }
-    if (sum_weight.defined()) multiply_into(sum_weight, logits.t(), hidden, first > 0);
-    if (sum_bias.defined()) sum_bias.add_(logits.sum(0, false, sum_bias.scalar_type()));
+    if (sum_weight.defined()) {
+      // Unpadded, in two parts: a fast one, and the last few classes.
+      const int64_t even = classes_ / 8 * 8;
+      for (const auto& [begin, end] : {std::pair<int64_t, int64_t>(0, even), {even, classes_}}) {
+        if (begin == end) continue;
+        multiply_into(sum_weight.slice(0, begin, end), logits.slice(1, begin, end).t(), hidden,
+                      first > 0);
+      }
+    }
+    if (sum_bias.defined())
+      sum_bias.add_(logits.sum(0, false, sum_bias.scalar_type()).slice(0, 0, classes_));
   }
 
   // Writes the chunk's outputs too.
@@ -204,7 +227,8 @@ class ChunkedPass {
   const CrossEntropyResult& per_token_;
   const CrossEntropyUpstream& upstream_;
   const std::array<Tensor, 3>& sums_;
-  Tensor hidden_, weight_, bias_;
+  const Tensor hidden_, weight_, bias_;
+  const int64_t classes_;
 };
 
 std::array<Tensor, 3> new_sums(const LinearProblem& problem, std::array<bool, 3> needed) {
@@ -269,7 +293,6 @@ LinearResult run_linear(const LinearProblem& problem, const CrossEntropyRequest&
                       new_sums(problem, needed), at::ones({1}, real)};
   if (input.is_meta()) return result;
 
-  const KeptTokens tokens(problem, shape.samples);
   const bool reduces = shape.reduction != core::Reduction::kNone;
   const Tensor divisor = shape.reduction == core::Reduction::kMean
                              ? mean_divisor(problem)
@@ -287,9 +310,25 @@ LinearResult run_linear(const LinearProblem& problem, const CrossEntropyRequest&
 
   CrossEntropyResult per_token = result.outputs;
   if (reduces && request.loss) per_token.loss = at::empty_symint(shape.samples, real);
+  // Last, since the GPU is idle from its wait to the first GEMM.
+  const KeptTokens tokens(problem, shape.samples);
   ChunkedPass(problem, tokens, per_token, upstream, result.sums).run();
   if (reduces && request.loss) result.outputs.loss.copy_(per_token.loss.sum(at::kDouble) / divisor);
   return result;
+}
+
+Tensor finish_gradient(const Tensor& sum, const Tensor& factor, at::ScalarType dtype,
+                       bool may_overwrite) {
+  // Saved-tensor hooks may have given it back in any layout.
+  const bool aligned = reinterpret_cast<uintptr_t>(read_address(sum)) % 16 == 0;
+  const Tensor from = aligned ? sum.contiguous() : sum.clone(at::MemoryFormat::Contiguous);
+  Tensor to = may_overwrite && from.scalar_type() == dtype ? from : at::empty_like(from, dtype);
+  if (from.is_cpu()) return at::mul_out(to, from, factor);
+  kernels::scale(from.device(), {from.numel(),
+                                 {read_address(from), dtype_of(from)},
+                                 output_values(to),
+                                 {read_address(factor), dtype_of(factor)}});
+  return to;
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>

@@ -20,4 +20,8 @@ struct LinearResult {
 LinearResult run_linear(const LinearProblem& problem, const CrossEntropyRequest& request,
                         std::array<bool, 3> needed);
 
+// A sum times its factor as `dtype`, which is the sum's own type or has it as its real type.
+at::Tensor finish_gradient(const at::Tensor& sum, const at::Tensor& factor, at::ScalarType dtype,
+                           bool may_overwrite);
+
 }  // namespace flashloss::ops

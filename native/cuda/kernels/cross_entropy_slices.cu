@@ -34,8 +34,8 @@ __device__ __forceinline__ RowSummary<Real> known_summary(const CrossEntropyCall
       call.known_summaries)[part * call.samples.count + row];
 }
 
-template <class T, Variant kVariant>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
+template <class T, Variant kVariant, int kMore>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant> + kMore)
     summarize_slices(const __grid_constant__ CrossEntropyCall call, RowCut cut) {
   using Slice = RowSlice<T, kVariant>;
   using Real = typename Slice::Real;
@@ -137,7 +137,10 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 void launch_summarize_slices(const Launch& launch, const CrossEntropyCall& call, RowCut cut) {
   visit_variant(call, [&]<class T>(core::Type<T>, auto variant) {
-    const auto kernel = summarize_slices<T, variant>;
+    constexpr int k = variant == Variant::kPlain;
+    const auto kernel = tune("T_OCC", 0) == 0   ? summarize_slices<T, variant, 0>
+                        : tune("T_OCC", 0) == 1 ? summarize_slices<T, variant, k>
+                                                : summarize_slices<T, variant, 2 * k>;
     kernel<<<full_grid(count_pieces(call, cut)), kBlockThreads, 0, launch.stream>>>(call, cut);
   });
 }

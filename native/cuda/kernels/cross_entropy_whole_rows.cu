@@ -24,8 +24,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
     const int64_t row = first_row + team.index();
     const bool has_row = row < call.samples.count;
     const RowTarget target = has_row ? RowTarget(call, row) : RowTarget();
-    if (call.tune & 4)
-      call.targets.prefetch(row + int64_t(gridDim.x) * per_block, call.samples.count);
+
     const Slice slice{call, row, 0, target.label.kept ? int(call.classes) : 0};
     const auto logits = slice.in(call.logits);
     const T target_logit = slice.target_logit(logits, target);
@@ -38,7 +37,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
     if (team.rank() == 0) totals = totals + result.store_outputs();
     if (!writes_gradient) continue;
     if (target.label.kept) {
-      slice.write_gradient(team, logits, target, result.gradient(upstream));
+      slice.template write_gradient<true>(team, logits, target, result.gradient(upstream));
     } else {
       Slice{call, row, 0, int(call.classes)}.write_zeros(team);
     }

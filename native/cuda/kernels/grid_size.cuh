@@ -19,9 +19,9 @@ int bounded_grid(const Launch& launch, Kernel kernel, int64_t wanted, int waves,
   return int(std::clamp<int64_t>(wanted, 1, per_multiprocessor * launch.multiprocessors));
 }
 
-// A pass that checks a guess usually exits at once.
+// Only a pass that writes gains from more waves, and one that checks a guess usually exits at once.
 inline int waves_for(const core::CrossEntropyCall& call) {
-  return call.guess == core::Guess::kCheck ? 1 : kSummingWaves;
+  return call.gradient && call.guess != core::Guess::kCheck ? kSummingWaves : tune("T_FW", 1);
 }
 
 // A block for each piece of work, which the hardware balances better.

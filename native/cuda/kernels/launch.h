@@ -6,6 +6,7 @@
 #include "core/cross_entropy_call.h"
 #include "core/nll.h"
 #include "core/pointwise_call.h"
+#include "core/scale.h"
 #include "cuda/kernels/tuning.h"
 
 namespace flashloss::cuda {
@@ -44,6 +45,7 @@ void launch_plan(const Launch& launch, const core::PlanCall& call);
 void launch_nll_forward(const Launch& launch, const core::NllCall& call);
 void launch_nll_backward(const Launch& launch, const core::NllCall& call);
 void launch_pointwise(const Launch& launch, const core::PointwiseCall& call);
+void launch_scale(const Launch& launch, const core::ScaleCall& call);
 
 // Each does all that the call asks.
 void launch_tiles(const Launch& launch, const core::CrossEntropyCall& call);

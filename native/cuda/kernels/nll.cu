@@ -22,9 +22,10 @@ __global__ void __launch_bounds__(kBlockThreads)
 // byte of it is written once.
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads)
-    nll_backward_rows(const __grid_constant__ NllCall call, bool streams) {
-  constexpr int kPiece = kNllPieceBytes / sizeof(T), kSize = Pack<T>::kSize;
-  __shared__ Pack<T> packs[kPiece / kSize];
+    nll_backward_rows(const __grid_constant__ NllCall call, int kPiece) {
+  constexpr int kSize = Pack<T>::kSize;
+  extern __shared__ __align__(kPackBytes) char shared[];
+  Pack<T>* const packs = reinterpret_cast<Pack<T>*>(shared);
   T* const elements = reinterpret_cast<T*>(packs);
   const int64_t classes = call.targets.classes, first = int64_t(blockIdx.x) * kPiece;
   const int count = int(core::smaller<int64_t>(kPiece, call.samples.count * classes - first));
@@ -41,12 +42,8 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
   __syncthreads();
   T* const piece = static_cast<T*>(call.rows.data) + first;
-  for (int i = threadIdx.x; i < count / kSize; i += kBlockThreads) {
-    if (streams)
-      packs[i].stream(piece + i * kSize);
-    else
-      packs[i].store(piece + i * kSize);
-  }
+  for (int i = threadIdx.x; i < count / kSize; i += kBlockThreads)
+    packs[i].stream(piece + i * kSize);
   if (const int i = (count & -kSize) + threadIdx.x; i < count) piece[i] = elements[i];
 }
 
@@ -76,8 +73,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 void launch_nll_forward(const Launch& launch, const NllCall& call) {
   core::visit_floating(call.rows.dtype, [&]<class T>(core::Type<T>) {
     const int grid =
-        bounded_grid(launch, nll_forward<T>, core::divide_up(call.samples.count, kBlockThreads),
-                     tune("T_NLL", 1));
+        bounded_grid(launch, nll_forward<T>, core::divide_up(call.samples.count, kBlockThreads), 1);
     nll_forward<T><<<grid, kBlockThreads, 0, launch.stream>>>(call, launch.scratch);
   });
 }
@@ -88,7 +84,8 @@ void launch_nll_backward(const Launch& launch, const NllCall& call) {
     if (samples * classes == 0) return;
     if (call.rows.class_stride == 1) {
       const int grid = full_grid(core::divide_up(samples * classes * sizeof(T), kNllPieceBytes));
-      nll_backward_rows<T><<<grid, kBlockThreads, 0, launch.stream>>>(call, tune("T_F", 0) & 2);
+      nll_backward_rows<T><<<grid, kBlockThreads, kNllPieceBytes, launch.stream>>>(
+          call, kNllPieceBytes / sizeof(T));
     } else {
       const dim3 grid(full_grid(core::divide_up(samples, kBlockThreads)),
                       std::min<int64_t>(core::divide_up(classes, kNllPlanesPerThread), 65535));

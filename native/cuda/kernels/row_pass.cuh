@@ -52,9 +52,9 @@ void visit_variant(const CrossEntropyCall& call, Visit visit) {
 
 // The blocks that share a multiprocessor, which sets each thread's registers.
 template <class T, Variant kVariant>
-inline constexpr int kResidentBlocks = kVariant <= Variant::kSmoothed                    ? 4
-                                       : kVariant != Variant::kGeneral || sizeof(T) == 4 ? 3
-                                                                                         : 2;
+inline constexpr int kResidentBlocks = kVariant <= Variant::kSmoothed ? 4
+                                       : sizeof(T) == 8               ? 2
+                                                                      : 3;
 
 template <class Real>
 struct TiesAndRest {
@@ -172,7 +172,7 @@ struct RowSlice {
 #pragma unroll 1
     for (int start = 0; start < count; start += kBatch * step) {
       before_batch(start + kBatch * step);
-      if (call.tune & 1) q.prefetch(start + kBatch * step, kBatch * step, team.rank());
+      q.prefetch(start + kBatch * step, kBatch * step, team.rank());
       const int begin = start + team.rank() * kSize;
       if (begin + kSize > count) continue;
       Pack<T> packs[kBatch];
@@ -194,16 +194,18 @@ struct RowSlice {
     return summary;
   }
 
-  // From global memory, with the next batch on its way.
+  // From global memory. Unaligned rows take longer over a batch, so their next one starts early.
   template <class Team>
   __device__ __forceinline__ RowSummary<Real> summarize(const Team& team, Elements logits) const {
     return summarize(team, logits, [&](int end) {
-      if (call.tune & 1) logits.prefetch(end, kBatch * team.size * kSize, team.rank());
+      if (kLoadsQ || misalignment(logits.data))
+        logits.prefetch(end, kBatch * team.size * kSize, team.rank());
     });
   }
 
   // A thread reads only the elements that it writes when the gradient takes the logits' memory.
-  template <class Team>
+  // With kRereads, other rows are waiting in L2 for their second walk.
+  template <bool kRereads = false, class Team>
   __device__ __forceinline__ void write_gradient(const Team& team, Elements logits,
                                                  const RowTarget& target,
                                                  const core::RowGradient<Real>& terms) const {
@@ -225,10 +227,7 @@ struct RowSlice {
       q.load_batch(begin, step);
       for_each_pack(begin, step, packs, [&](int b, int at, Real(&x)[kSize]) {
         convert(at, x, q.of_pack(b, at));
-        if (call.tune & 2)
-          gradient.template store<true>(at, Pack<T>::of(x));
-        else
-          gradient.store(at, Pack<T>::of(x));
+        gradient.template store<kRereads || kLoadsQ>(at, Pack<T>::of(x));
       });
     }
     for_each_edge(team, head, [&](int index) {

@@ -23,19 +23,21 @@ inline constexpr int kBlockThreads = 256;
 
 // A kernel that sums over its grid runs this many times the blocks that fit at once: enough for
 // the hardware to balance them, and few enough for one block to add up.
-#define kSummingWaves tune("T_WAVES", 8)
+#define kSummingWaves tune("T_WAVES", 10)
 
 // Rows up to this size go a thread to a row, unless they are whole packs side by side.
 inline constexpr int kTileRowBytes = 320;
-inline constexpr int kTileRows = 128;
-// Up to this many classes, such a row stays in registers.
-inline constexpr int kHeldClasses = 32;
+inline constexpr int kTileThreads = 128;
+// A thread takes several of the shortest rows, if there are enough to fill the GPU.
+inline constexpr int kSeveralRows = 4;
+inline constexpr int kSeveralRowsMaxBytes = 64;
+inline constexpr int kSeveralRowsMinSamples = 1 << 16;
 
 // A team is as large as gives each thread this many packs.
 #define kPacksPerThread tune("T_PACKS", 8)
 
 // A longer row's gradient is written from shared memory; a shorter one's from the caches.
-#define kOnChipMinBytes tune("T_ONCHIP", 16 << 10)
+#define kOnChipMinBytes (12 << 10)
 
 // A longer row is cut into slices, a block to each. Slices grow if that lets a cluster hold the
 // row.
@@ -58,7 +60,7 @@ inline constexpr int kStridedSliceClasses = 2048;
 inline constexpr int kTargetsPerThread = 8;
 
 // A block's share of NLL's gradient: of flat rows, and where each class is a plane.
-inline constexpr int kNllPieceBytes = 16 << 10;
+#define kNllPieceBytes tune("T_PIECE", 16 << 10)
 inline constexpr int kNllPlanesPerThread = 32;
 
 // A thread's share of a pointwise loss: packs in the flat kernel, neighbours in the general one.
@@ -80,12 +82,11 @@ struct RowCut {
   int slice_classes;
 };
 
-// `tensors` is 2 if probabilities are read beside the logits.
-inline RowCut cut_rows(int64_t classes, int element_bytes, int tensors, bool samples_adjacent) {
+inline RowCut cut_rows(int64_t classes, int element_bytes, bool samples_adjacent) {
   using core::divide_up;
   classes = std::max<int64_t>(classes, 1);  // a rank's shard may be empty
   const int64_t bytes = classes * element_bytes;
-  const auto wanted_threads = uint64_t(divide_up(tensors * bytes, kPackBytes * kPacksPerThread));
+  const auto wanted_threads = uint64_t(divide_up(bytes, kPackBytes * kPacksPerThread));
   const int fewest_threads = bytes > kPackBytes ? 2 : 1;  // two packs fill a DRAM sector
   TeamShape team{
       int(std::clamp<uint64_t>(std::bit_ceil(wanted_threads), fewest_threads, kBlockThreads)),

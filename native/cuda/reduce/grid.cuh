@@ -17,13 +17,18 @@ __device__ __forceinline__ void grid_sum(T value, const GridScratch& scratch, Fi
     bool last = false;
     if (threadIdx.x == 0) {
       partials[blockIdx.x] = value;
-      __threadfence();
       // Wrapping to zero leaves the ticket ready for the stream's next kernel.
-      last = atomicInc(scratch.ticket, gridDim.x - 1) == gridDim.x - 1;
-      __threadfence();
+      unsigned arrived;
+      asm volatile("atom.release.gpu.global.inc.u32 %0, [%1], %2;"
+                   : "=r"(arrived)
+                   : "l"(scratch.ticket), "r"(gridDim.x - 1)
+                   : "memory");
+      last = arrived == gridDim.x - 1;
+      if (last) __threadfence();  // in the others, it would empty L1 for nothing
     }
     if (!__syncthreads_or(last)) return;
     value = T{};
+#pragma unroll 8
     for (int block = threadIdx.x; block < gridDim.x; block += blockDim.x) {
       value = value + partials[block];
     }

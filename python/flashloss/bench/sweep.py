@@ -11,7 +11,7 @@ from .workloads.cross_entropy import CrossEntropy
 CLASS_COUNTS = (2, 3, 10, 19, 64, 255, 1000, 4099, 32000, 50257, 128256, 262144, 2**20 - 1, 2**20)
 ROW_COUNTS = (1, 16, 256, 4096, 2**16, 2**22)
 # Row sizes in bytes at which the CUDA launchers change their strategy.
-THRESHOLDS = (320, 2048, 16384, 65536, 819200)
+THRESHOLDS = (64, 320, 2048, 12288, 65536, 786432, 1572864)
 _SLOWEST_GOOD_RATIO = 1.05
 
 
