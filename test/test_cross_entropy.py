@@ -30,7 +30,7 @@ from routes import STATS, check, every_route, run, through
 # The sizes of a row at which native/cuda/kernels/tuning.h changes the team, the kernel, the number
 # of slices or the size of the cluster.
 TEAM_BYTES = (16, 256, 320, 512, KIB, 2 * KIB, 4 * KIB, 8 * KIB)
-SLICE_BYTES = tuple(size * KIB for size in (16, 64, 128, 256, 512, 768, 1024, 1536, 2048))
+SLICE_BYTES = tuple(size * KIB for size in (12, 16, 64, 128, 256, 512, 768, 1024, 1536, 2048))
 THRESHOLDS = {
     f"{row_bytes}B{extra:+}": Path(37 if row_bytes in TEAM_BYTES else 3, row_bytes, extra)
     for row_bytes in TEAM_BYTES + SLICE_BYTES
@@ -46,6 +46,28 @@ THRESHOLDS = {
 def test_both_sides_of_every_threshold(device, path, dtype):
     x, target = path.problem(dtype, device)
     check("cross_entropy", x, target, routes=["direct"])
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+@every_narrow_dtype
+def test_every_small_class_count(device, layout, dtype):
+    """Short rows have a kernel for every few counts."""
+    for classes in range(1, 27):
+        x, target = Path(264, 0, classes, layout).problem(dtype, device)
+        check("cross_entropy", x, target, routes=["direct"])
+
+
+@pytest.mark.parametrize("classes", [2 * 32768 + 3, 2 * 32768 + 64])
+def test_blocks_that_take_several_slices(cuda, classes):
+    """A large batch is summarised in runs of slices. Here the last run of a row is short."""
+    x, target = Path(1500, 0, classes).problem(torch.bfloat16, cuda)
+    whole = flashloss.cross_entropy(x, target, reduction="none")
+    parts = [
+        flashloss.cross_entropy(rows, labels, reduction="none")
+        for rows, labels in zip(x.split(100), target.split(100), strict=True)
+    ]
+    assert torch.equal(whole, torch.cat(parts))
+    check("cross_entropy", x[-4:], target[-4:], routes=["direct"], reduction="none")
 
 
 @every_path

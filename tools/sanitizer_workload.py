@@ -56,8 +56,8 @@ def cross_entropy(dtype: torch.dtype) -> None:
     size = dtype.itemsize
     wide = torch.promote_types(dtype, torch.float32)
     shapes = [
-        (131, 7, "contiguous"),  # tiles by rows, and a last one that is scattered
-        (136, 7, "transposed"),  # tiles by planes
+        (131, 27, "contiguous"),  # tiles by rows
+        (136, 27, "transposed"),  # tiles by planes
         (5, 16, "contiguous"),  # teams within a warp
         (5, 8 * KIB // size + 1, "contiguous"),  # teams of several warps
         (5, 333, "strided"),
@@ -67,11 +67,23 @@ def cross_entropy(dtype: torch.dtype) -> None:
     ]
     for rows, classes, layout in shapes:
         x, target = matrix(rows, classes, layout, dtype), labels(rows, classes)
-        options = {"weight": random((classes,), wide), "label_smoothing": 0.1, "softcap": 9.0}
-        read(*ops.cross_entropy_with_gradient(x, target))
-        read(*ops.cross_entropy_with_gradient(x, target, **options))
-        step(flashloss.cross_entropy, x, target)
-        step(flashloss.cross_entropy, x, target, reduction="none", return_stats=True, **options)
+        general = {"weight": random((classes,), wide), "label_smoothing": 0.1, "softcap": 9.0}
+        variants: list[tuple[Tensor, dict[str, Any]]] = [
+            (target, {}),
+            (target, {"label_smoothing": 0.1}),
+            (target, {"softcap": 9.0}),
+            (random((rows, classes), dtype), {}),
+        ]
+        for own_target, options in variants:
+            read(*ops.cross_entropy_with_gradient(x, own_target, **options))
+            step(flashloss.cross_entropy, x, own_target, **options)
+        read(*ops.cross_entropy_with_gradient(x, target, **general))
+        step(flashloss.cross_entropy, x, target, reduction="none", return_stats=True, **general)
+
+    for classes in range(3, 24, 4):  # rows in registers
+        for rows, layout in ((131, "contiguous"), (136, "transposed")):
+            x = matrix(rows, classes, layout, dtype)
+            read(*ops.cross_entropy_with_gradient(x, labels(rows, classes)))
 
     x, target = random((3, 333), dtype), labels(3, 333)
     step(flashloss.cross_entropy, x, target, partial_lse=random((3, 2), wide))
@@ -88,6 +100,12 @@ def the_rest_of_cross_entropy() -> None:
     for rows, classes in ((4200, 3), (5, 333), (3, 9001)):  # the first has a plan of two blocks
         x = random((rows, classes), torch.bfloat16)
         step(flashloss.cross_entropy, x, labels(rows, classes))
+
+
+def linear(dtype: torch.dtype) -> None:
+    hidden, weight = random((5, 7), dtype).requires_grad_(), random((9, 7), dtype).requires_grad_()
+    loss = flashloss.linear_cross_entropy(hidden, weight, labels(5, 9))
+    read(*torch.autograd.grad(loss, (hidden, weight), random((), loss.dtype)))
 
 
 def nll(dtype: torch.dtype) -> None:
@@ -112,7 +130,7 @@ def pointwise(dtype: torch.dtype) -> None:
 def main() -> None:
     torch.manual_seed(0)
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-        for family in (cross_entropy, nll, pointwise):
+        for family in (cross_entropy, linear, nll, pointwise):
             family(dtype)
     the_rest_of_cross_entropy()
     print("workload finished")

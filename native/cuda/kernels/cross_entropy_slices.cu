@@ -34,24 +34,36 @@ __device__ __forceinline__ RowSummary<Real> known_summary(const CrossEntropyCall
       call.known_summaries)[part * call.samples.count + row];
 }
 
-template <class T, Variant kVariant, int kMore>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant> + kMore)
-    summarize_slices(const __grid_constant__ CrossEntropyCall call, RowCut cut) {
+// A block takes a run of a row's slices, so that one's loads can start before the last one's
+// reduction. `runs` cuts the rows into those.
+template <class T, Variant kVariant>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
+    summarize_slices(const __grid_constant__ CrossEntropyCall call, RowCut cut, RowCut runs,
+                     int run_length) {
   using Slice = RowSlice<T, kVariant>;
   using Real = typename Slice::Real;
   const auto team = Slice::team_of(cut.team);
-  for_each_slice<Slice>(call, cut, [&](Slice slice, int index) {
-    const bool has_row = slice.count > 0;
-    const RowTarget target = has_row ? RowTarget(call, slice.row) : RowTarget();
-    if (!target.label.kept) slice.count = 0;
-    const auto logits = slice.in(call.logits);
-    const T target_logit = slice.target_logit(logits, target);
-    RowSummary<Real> summary = slice.summarize(team, logits);
-    merge_in_team<Slice::kPlain>(call, team, summary);
-    summary.target_logit = Real(target_logit);
-    if (has_row && team.rank() == 0) {
-      static_cast<RowSummary<Real>*>(call.summaries)[index * call.samples.count + slice.row] =
-          summary;
+  for_each_slice<Slice>(call, runs, [&](const Slice& run, int run_index) {
+    const bool has_row = run.count > 0;
+    const RowTarget target = has_row ? RowTarget(call, run.row) : RowTarget();
+    const auto all_logits = run.in(call.logits);
+    const int first = run_index * run_length, end = min(first + run_length, cut.slices);
+#pragma unroll 1
+    for (int index = first, done = 0; index < end; ++index, done += cut.slice_classes) {
+      const Slice slice{call, run.row, run.first + done,
+                        target.label.kept ? min(cut.slice_classes, run.count - done) : 0};
+      const typename Slice::Elements logits{&all_logits[done], slice.count, all_logits.stride};
+      const T target_logit = slice.target_logit(logits, target);
+      RowSummary<Real> summary = slice.summarize(team, logits);
+      if (target.label.kept)
+        all_logits.prefetch(done + slice.count, Slice::kBatch * team.size * Slice::kSize,
+                            team.rank());
+      merge_in_team<Slice::kPlain>(call, team, summary);
+      summary.target_logit = Real(target_logit);
+      if (has_row && team.rank() == 0) {
+        static_cast<RowSummary<Real>*>(call.summaries)[index * call.samples.count + run.row] =
+            summary;
+      }
     }
   });
 }
@@ -136,12 +148,15 @@ __global__ void __launch_bounds__(kBlockThreads)
 }  // namespace
 
 void launch_summarize_slices(const Launch& launch, const CrossEntropyCall& call, RowCut cut) {
+  const bool plenty =
+      count_pieces(call, cut) >= launch.multiprocessors * kFewestSlicesPerMultiprocessor;
+  const int run_length = plenty ? kSlicesPerRun : 1;
+  const RowCut runs{cut.team, int(core::divide_up(cut.slices, run_length)),
+                    cut.slice_classes * run_length};
   visit_variant(call, [&]<class T>(core::Type<T>, auto variant) {
-    constexpr int k = variant == Variant::kPlain;
-    const auto kernel = tune("T_OCC", 0) == 0   ? summarize_slices<T, variant, 0>
-                        : tune("T_OCC", 0) == 1 ? summarize_slices<T, variant, k>
-                                                : summarize_slices<T, variant, 2 * k>;
-    kernel<<<full_grid(count_pieces(call, cut)), kBlockThreads, 0, launch.stream>>>(call, cut);
+    summarize_slices<T, variant>
+        <<<full_grid(count_pieces(call, runs)), kBlockThreads, 0, launch.stream>>>(call, cut, runs,
+                                                                                   run_length);
   });
 }
 

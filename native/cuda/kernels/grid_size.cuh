@@ -14,14 +14,17 @@ int bounded_grid(const Launch& launch, Kernel kernel, int64_t wanted, int waves,
   if (wanted > launch.multiprocessors) {  // small calls are spared the query
     cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, threads, shared_bytes);
   }
+  resident = std::max(resident, 1);
+  waves = int(std::clamp<int64_t>(
+      wanted / (resident * launch.multiprocessors * kFewestPiecesPerBlock), 1, waves));
   const int per_multiprocessor =
-      std::clamp(resident * waves, 1, GridScratch::kMaxBlocksPerMultiprocessor);
+      std::min(resident * waves, GridScratch::kMaxBlocksPerMultiprocessor);
   return int(std::clamp<int64_t>(wanted, 1, per_multiprocessor * launch.multiprocessors));
 }
 
 // Only a pass that writes gains from more waves, and one that checks a guess usually exits at once.
 inline int waves_for(const core::CrossEntropyCall& call) {
-  return call.gradient && call.guess != core::Guess::kCheck ? kSummingWaves : tune("T_FW", 1);
+  return call.gradient && call.guess != core::Guess::kCheck ? kSummingWaves : 1;
 }
 
 // A block for each piece of work, which the hardware balances better.

@@ -14,7 +14,7 @@ namespace flashloss::cuda {
 // What grid_sum needs.
 struct GridScratch {
   static constexpr int kBytesPerBlock = 16;
-  static constexpr int kMaxBlocksPerMultiprocessor = 128;
+  static constexpr int kMaxBlocksPerMultiprocessor = 40;
 
   void* partials = nullptr;
   unsigned* ticket = nullptr;  // zero between kernels

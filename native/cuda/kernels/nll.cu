@@ -22,10 +22,9 @@ __global__ void __launch_bounds__(kBlockThreads)
 // byte of it is written once.
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads)
-    nll_backward_rows(const __grid_constant__ NllCall call, int kPiece) {
-  constexpr int kSize = Pack<T>::kSize;
-  extern __shared__ __align__(kPackBytes) char shared[];
-  Pack<T>* const packs = reinterpret_cast<Pack<T>*>(shared);
+    nll_backward_rows(const __grid_constant__ NllCall call) {
+  constexpr int kPiece = kNllPieceBytes / sizeof(T), kSize = Pack<T>::kSize;
+  __shared__ Pack<T> packs[kPiece / kSize];
   T* const elements = reinterpret_cast<T*>(packs);
   const int64_t classes = call.targets.classes, first = int64_t(blockIdx.x) * kPiece;
   const int count = int(core::smaller<int64_t>(kPiece, call.samples.count * classes - first));
@@ -84,8 +83,7 @@ void launch_nll_backward(const Launch& launch, const NllCall& call) {
     if (samples * classes == 0) return;
     if (call.rows.class_stride == 1) {
       const int grid = full_grid(core::divide_up(samples * classes * sizeof(T), kNllPieceBytes));
-      nll_backward_rows<T><<<grid, kBlockThreads, kNllPieceBytes, launch.stream>>>(
-          call, kNllPieceBytes / sizeof(T));
+      nll_backward_rows<T><<<grid, kBlockThreads, 0, launch.stream>>>(call);
     } else {
       const dim3 grid(full_grid(core::divide_up(samples, kBlockThreads)),
                       std::min<int64_t>(core::divide_up(classes, kNllPlanesPerThread), 65535));

@@ -113,7 +113,7 @@ struct RowSlice {
   using Elements = Span<T, kGeneral>;
   static constexpr int kSize = Pack<T>::kSize;
   static constexpr bool kLoadsQ = kGeneral || kVariant == Variant::kProbabilities;
-  static constexpr int kBatch = kLoadsQ ? 2 : 4;
+  static constexpr int kBatch = kGeneral ? 2 : 4;
   using Q = std::conditional_t<kLoadsQ, QSource<T, kBatch, kGeneral>,
                                PromisedQ<std::conditional_t<kPlain, core::NoQ, core::EvenQ>>>;
 
@@ -172,7 +172,7 @@ struct RowSlice {
 #pragma unroll 1
     for (int start = 0; start < count; start += kBatch * step) {
       before_batch(start + kBatch * step);
-      q.prefetch(start + kBatch * step, kBatch * step, team.rank());
+      if (team.size == kBlockThreads) q.prefetch(start + kBatch * step, kBatch * step, team.rank());
       const int begin = start + team.rank() * kSize;
       if (begin + kSize > count) continue;
       Pack<T> packs[kBatch];
@@ -198,8 +198,7 @@ struct RowSlice {
   template <class Team>
   __device__ __forceinline__ RowSummary<Real> summarize(const Team& team, Elements logits) const {
     return summarize(team, logits, [&](int end) {
-      if (kLoadsQ || misalignment(logits.data))
-        logits.prefetch(end, kBatch * team.size * kSize, team.rank());
+      if (misalignment(logits.data)) logits.prefetch(end, kBatch * team.size * kSize, team.rank());
     });
   }
 

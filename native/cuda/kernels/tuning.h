@@ -4,18 +4,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "core/portability.h"
 
 namespace flashloss::cuda {
-
-// TUNE-BEGIN
-inline int64_t tune(const char* name, int64_t value) {
-  const char* text = std::getenv(name);
-  return text ? std::atoll(text) : value;
-}
-// TUNE-END
 
 inline constexpr int kPackBytes = 16;
 inline constexpr int kLineBytes = 128;
@@ -23,29 +15,33 @@ inline constexpr int kBlockThreads = 256;
 
 // A kernel that sums over its grid runs this many times the blocks that fit at once: enough for
 // the hardware to balance them, and few enough for one block to add up.
-#define kSummingWaves tune("T_WAVES", 10)
+inline constexpr int kSummingWaves = 10;
+inline constexpr int kFewestPiecesPerBlock = 3;  // among which a block's share of the sum is paid
 
 // Rows up to this size go a thread to a row, unless they are whole packs side by side.
 inline constexpr int kTileRowBytes = 320;
-inline constexpr int kTileThreads = 128;
-// A thread takes several of the shortest rows, if there are enough to fill the GPU.
-inline constexpr int kSeveralRows = 4;
-inline constexpr int kSeveralRowsMaxBytes = 64;
-inline constexpr int kSeveralRowsMinSamples = 1 << 16;
+inline constexpr int kTileRows = 128;
+// The shortest of them stay in registers, with a kernel for every few class counts.
+inline constexpr int kHeldStep = 4;
+inline constexpr int kMaxHeldClasses = 24;
 
 // A team is as large as gives each thread this many packs.
-#define kPacksPerThread tune("T_PACKS", 8)
+inline constexpr int kPacksPerThread = 8;
 
 // A longer row's gradient is written from shared memory; a shorter one's from the caches.
-#define kOnChipMinBytes (12 << 10)
+inline constexpr int kOnChipMinBytes = 12 << 10;
 
 // A longer row is cut into slices, a block to each. Slices grow if that lets a cluster hold the
 // row.
-#define kSliceBytes tune("T_SLICE", 64 << 10)
-#define kLargestOnChipSliceBytes tune("T_MAXSLICE", 96 << 10)
+inline constexpr int kSliceBytes = 64 << 10;
+inline constexpr int kLargestOnChipSliceBytes = 96 << 10;
 inline constexpr int kPortableClusterBlocks = 8;
 inline constexpr int kMaxClusterBlocks = 16;
 inline constexpr int kMaxSlices = 256;
+
+// A block that only summarises takes this many slices, if that leaves enough blocks.
+inline constexpr int kSlicesPerRun = 2;
+inline constexpr int kFewestSlicesPerMultiprocessor = 32;
 
 // Shared memory fills in pieces of this size, so that summing starts before the copy ends.
 inline constexpr int kStageBytes = 16 << 10;
@@ -60,7 +56,7 @@ inline constexpr int kStridedSliceClasses = 2048;
 inline constexpr int kTargetsPerThread = 8;
 
 // A block's share of NLL's gradient: of flat rows, and where each class is a plane.
-#define kNllPieceBytes tune("T_PIECE", 16 << 10)
+inline constexpr int kNllPieceBytes = 16 << 10;
 inline constexpr int kNllPlanesPerThread = 32;
 
 // A thread's share of a pointwise loss: packs in the flat kernel, neighbours in the general one.
