@@ -1,11 +1,12 @@
 """Random inputs, the ways they can lie in memory, and shapes that reach each kernel."""
 
-from collections.abc import Callable
-from math import inf, nan
+from math import nan
 from typing import NamedTuple
 
 import pytest
 import torch
+
+from reference import POINTWISE_LOSSES
 
 KIB = 1024
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -160,44 +161,5 @@ def head(tokens, classes, dtype, device, hidden=16):
     return input, linear_weight, labels_for(input.new_empty(()).expand(*tokens, classes), -1)
 
 
-class Pointwise(NamedTuple):
-    """How to make a pointwise loss's arguments from uniform numbers between 0 and 1."""
-
-    input: Callable
-    target: Callable
-    hard_inputs: tuple
-    labels: tuple
-    weights: tuple = ()
-    stock_has_target_gradient: bool = True
-
-    def problem(self, shape, dtype, device):
-        draws = (uniform(shape, torch.float64, device, 0, 1) for _ in range(2))
-        return self.input(next(draws)).to(dtype), self.target(next(draws)).to(dtype)
-
-
-HARD_LOGITS = (0, 1e-4, -1e-4, 9, -9, 20, -20, 80, -80, 200, -200, 6e4, -6e4, inf, -inf, nan)
-
-# A new pointwise loss needs an entry here, and its formulas in reference.py.
-POINTWISE = {
-    "binary_cross_entropy": Pointwise(
-        input=lambda u: u,
-        target=lambda u: u,
-        hard_inputs=(0, 1e-30, 1e-13, 1e-7, 1e-3, 0.499, 0.5, 0.501, 1 - 2**-8, 1 - 2**-24, 1),
-        labels=(0, 1),
-        weights=("weight",),
-    ),
-    "binary_cross_entropy_with_logits": Pointwise(
-        input=lambda u: 24 * u - 12,
-        target=lambda u: u,
-        hard_inputs=HARD_LOGITS,
-        labels=(0, 1),
-        weights=("weight", "pos_weight"),
-    ),
-    "soft_margin_loss": Pointwise(
-        input=lambda u: 24 * u - 12,
-        target=lambda u: 3 * u - 1.5,
-        hard_inputs=HARD_LOGITS,
-        labels=(-1, 1),
-        stock_has_target_gradient=False,
-    ),
-}
+# The pointwise losses that aten has too, and the override serves.
+POINTWISE = {loss: entry for loss, entry in POINTWISE_LOSSES.items() if entry.overridden}

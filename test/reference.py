@@ -6,6 +6,8 @@ Each function takes its namesake's arguments and `upstream`, the gradients of it
 It returns the outputs and the gradients ("grad_<argument>") by name, each as an `Exact`.
 """
 
+from collections.abc import Callable
+from math import inf, nan
 from typing import NamedTuple
 
 import torch
@@ -273,14 +275,47 @@ def nll_loss(input, target, upstream, weight=None, ignore_index=-100, reduction=
     return {"loss": loss, "grad_input": rounded(gradient.movedim(-1, dim))}
 
 
-def pointwise(losses, grad_input, grad_target, upstream, weight, reduction):
-    weight = wide(weight, 1)
-    loss, factor = reduce(losses.times(weight), reduction, losses.value.numel(), upstream)
-    return {
-        "loss": loss,
-        "grad_input": grad_input.times(factor * weight),
-        "grad_target": grad_target.times(factor * weight),
-    }
+class Pointwise(NamedTuple):
+    """How the tests draw a pointwise loss's arguments, and what they may ask of it."""
+
+    input: Callable  # of uniform numbers between 0 and 1
+    target: Callable  # likewise
+    hard_inputs: tuple
+    labels: tuple
+    weights: tuple = ()
+    overridden: bool = False
+    stock_has_target_gradient: bool = True
+
+    def problem(self, shape, dtype, device):
+        first, second = (torch.rand(shape, dtype=torch.float64, device=device) for _ in range(2))
+        return self.input(first).to(dtype), self.target(second).to(dtype)
+
+
+POINTWISE_LOSSES = {}
+
+
+def pointwise(**draws):
+    """Enters a loss in `POINTWISE_LOSSES`, and makes a whole reference of its formulas.
+
+    They give each element's loss, and its derivatives for the input and for the target.
+    """
+
+    def enter(formulas):
+        POINTWISE_LOSSES[formulas.__name__] = Pointwise(**draws)
+
+        def whole(input, target, upstream, weight=None, reduction="mean", **options):
+            losses, grad_input, grad_target = formulas(wide(input), wide(target), **options)
+            weight = wide(weight, 1)
+            loss, factor = reduce(losses.times(weight), reduction, losses.value.numel(), upstream)
+            return {
+                "loss": loss,
+                "grad_input": grad_input.times(factor * weight),
+                "grad_target": grad_target.times(factor * weight),
+            }
+
+        return whole
+
+    return enter
 
 
 def tail_roundings(x):
@@ -295,27 +330,49 @@ def sigmoid(x):
     return rounded(x.clamp(max=0).exp() / (1 + (-x.abs()).exp()), tail_roundings(x))
 
 
-def binary_cross_entropy(input, target, upstream, weight=None, reduction="mean"):
-    x, y = wide(input), wide(target)
+HARD_LOGITS = (0, 1e-4, -1e-4, 9, -9, 20, -20, 80, -80, 200, -200, 6e4, -6e4, inf, -inf, nan)
+
+
+@pointwise(
+    input=lambda u: u,
+    target=lambda u: u,
+    hard_inputs=(0, 1e-30, 1e-13, 1e-7, 1e-3, 0.499, 0.5, 0.501, 1 - 2**-8, 1 - 2**-24, 1),
+    labels=(0, 1),
+    weights=("weight",),
+    overridden=True,
+)
+def binary_cross_entropy(x, y):
     # Both floors are stock's, which holds the second in a float32.
     positive, negative = (rounded(-log.clamp(min=-100)) for log in (x.log(), (-x).log1p()))
     variance = (x * (1 - x)).clamp(min=torch.tensor(1e-12, dtype=torch.float32).item())
     losses = positive.times(y) + negative.times(1 - y)
-    grad_target = positive + negative.times(-1)
-    return pointwise(losses, rounded((x - y) / variance), grad_target, upstream, weight, reduction)
+    return losses, rounded((x - y) / variance), positive + negative.times(-1)
 
 
-def binary_cross_entropy_with_logits(
-    input, target, upstream, weight=None, reduction="mean", pos_weight=None
-):
-    x, y, pos_weight = wide(input), wide(target), wide(pos_weight, 1)
+@pointwise(
+    input=lambda u: 24 * u - 12,
+    target=lambda u: u,
+    hard_inputs=HARD_LOGITS,
+    labels=(0, 1),
+    weights=("weight", "pos_weight"),
+    overridden=True,
+)
+def binary_cross_entropy_with_logits(x, y, pos_weight=None):
+    pos_weight = wide(pos_weight, 1)
     losses = softplus(x).times(1 - y) + softplus(-x).times(pos_weight * y)
     grad_input = sigmoid(x).times(1 - y) + sigmoid(-x).times(-pos_weight * y)
     grad_target = softplus(-x).times(pos_weight) + softplus(x).times(-1)
-    return pointwise(losses, grad_input, grad_target, upstream, weight, reduction)
+    return losses, grad_input, grad_target
 
 
-def soft_margin_loss(input, target, upstream, reduction="mean"):
-    x, y = wide(input), wide(target)
+@pointwise(
+    input=lambda u: 24 * u - 12,
+    target=lambda u: 3 * u - 1.5,
+    hard_inputs=HARD_LOGITS,
+    labels=(-1, 1),
+    overridden=True,
+    stock_has_target_gradient=False,
+)
+def soft_margin_loss(x, y):
     slope = sigmoid(-x * y)
-    return pointwise(softplus(-x * y), slope.times(-y), slope.times(-x), upstream, None, reduction)
+    return softplus(-x * y), slope.times(-y), slope.times(-x)

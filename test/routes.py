@@ -19,6 +19,17 @@ CALLS_UNTIL_HIT = 3
 every_route = pytest.mark.parametrize("route", ["direct", "override"])
 
 
+def routes_to(loss):
+    entry = reference.POINTWISE_LOSSES.get(loss)
+    return ("direct",) if entry and not entry.overridden else ("direct", "override")
+
+
+def function_of(module, loss):
+    """A loss that has no Python wrapper is called as an operator."""
+    is_unwrapped = module is flashloss and loss not in flashloss.__all__
+    return getattr(torch.ops.flashloss if is_unwrapped else module, loss)
+
+
 @contextlib.contextmanager
 def through(route, device):
     """Gives the module whose functions take `route`, and proves that the override served them."""
@@ -76,7 +87,7 @@ def run(loss, input, target, upstream=1.0, route="direct", upstream_layout="cont
         leaves["target"] = target
     with through(route, input.device) as module:
         poison(input)
-        output = getattr(module, loss)(leaves["input"], target, **options)
+        output = function_of(module, loss)(leaves["input"], target, **options)
         poison(input)
         result = differentiate(output, leaves, upstream, upstream_layout)
     narrowest = torch.float32 if route == "direct" else input.dtype
@@ -102,7 +113,7 @@ def check(loss, input, target, upstream=None, routes=None, upstream_layout="cont
     if upstream is None:
         upstream = random_upstream(loss, input, options)
     if routes is None:
-        routes = ("direct", "override") if options.keys() <= STOCK_OPTIONS else ("direct",)
+        routes = routes_to(loss) if options.keys() <= STOCK_OPTIONS else ("direct",)
     expected = getattr(reference, loss)(input, target, by_name(upstream), **options)
     original = input.clone()
 

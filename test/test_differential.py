@@ -17,7 +17,6 @@ from problems import (
     LAYOUTS,
     LONGEST_CPU_ROW_BYTES,
     PATHS,
-    POINTWISE,
     REDUCTIONS,
     head,
     labels_for,
@@ -26,7 +25,8 @@ from problems import (
     probabilities_for,
     uniform,
 )
-from routes import CALLS_UNTIL_HIT, check_linear, one_pass, random_upstream, run
+from reference import POINTWISE_LOSSES
+from routes import CALLS_UNTIL_HIT, check_linear, one_pass, random_upstream, routes_to, run
 
 BATCHES = 48
 USUAL_ELEMENTS = 12_000
@@ -167,7 +167,7 @@ class Draw:
         return self.view("input", x, self.choices["special"] == "none"), target
 
     def pointwise(self, loss, route):
-        entry = POINTWISE[loss]
+        entry = POINTWISE_LOSSES[loss]
         shape = self.shape(USUAL_ELEMENTS)
         x, y = entry.problem(shape, self.dtype, self.device)
 
@@ -211,12 +211,13 @@ class Draw:
             check_linear(*views, upstream, frozen, **self.options)
 
     def check(self):
-        losses = ("cross_entropy", "linear_cross_entropy", "nll_loss", *POINTWISE)
-        loss = self.pick("loss", losses, (10, 1.5, 1.5, *[1.5] * len(POINTWISE)))
+        losses = ("cross_entropy", "linear_cross_entropy", "nll_loss", *POINTWISE_LOSSES)
+        loss = self.pick("loss", losses, (10, 1.5, 1.5, *[1.5] * len(POINTWISE_LOSSES)))
         if loss == "linear_cross_entropy":
             return self.check_head()
-        route = self.pick("route", ("direct", "override"), (3, 2))
-        x, target = (self.pointwise if loss in POINTWISE else self.over_classes)(loss, route)
+        routes = routes_to(loss)
+        route = self.pick("route", routes, (3, 2)[: len(routes)])
+        x, target = (self.pointwise if loss in POINTWISE_LOSSES else self.over_classes)(loss, route)
         upstream = self.upstream(loss, x, self.options)
         layout = self.pick("upstream layout", LAYOUTS)
         guessing = loss == "cross_entropy" and self.chance("one pass", 0.5)

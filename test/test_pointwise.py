@@ -1,4 +1,4 @@
-"""The pointwise losses. Every test runs on each entry of `problems.POINTWISE`."""
+"""The pointwise losses. Every test runs on each entry of `reference.POINTWISE_LOSSES`."""
 
 import pytest
 import torch
@@ -8,7 +8,6 @@ import reference
 from comparison import assert_close
 from problems import (
     LAYOUTS,
-    POINTWISE,
     dtype_name,
     every_dtype,
     every_narrow_dtype,
@@ -16,22 +15,23 @@ from problems import (
     lay_out,
     uniform,
 )
-from routes import check, through
+from reference import POINTWISE_LOSSES
+from routes import check, function_of, routes_to, through
 
-pytestmark = pytest.mark.parametrize("loss", POINTWISE)
+pytestmark = pytest.mark.parametrize("loss", POINTWISE_LOSSES)
 
 
 @every_dtype
 @every_reduction
 def test_sizes(device, loss, dtype, reduction):
     for shape in ((), (0,), (3, 0), (1,), (7,), (8,), (2049,), (4096,), (3, 11001)):
-        check(loss, *POINTWISE[loss].problem(shape, dtype, device), reduction=reduction)
+        check(loss, *POINTWISE_LOSSES[loss].problem(shape, dtype, device), reduction=reduction)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=dtype_name)
 @pytest.mark.parametrize("layout", ["contiguous", "strided"])
 def test_more_work_than_the_gpu_holds_at_once(cuda, loss, dtype, layout):
-    x, y = POINTWISE[loss].problem(9_000_001, dtype, cuda)
+    x, y = POINTWISE_LOSSES[loss].problem(9_000_001, dtype, cuda)
     check(loss, lay_out(x, layout), y, routes=["direct"])
     torch.cuda.empty_cache()
 
@@ -39,7 +39,7 @@ def test_more_work_than_the_gpu_holds_at_once(cuda, loss, dtype, layout):
 @every_dtype
 @pytest.mark.parametrize("layout", ["contiguous", "strided"])
 def test_hard_inputs(device, loss, dtype, layout):
-    entry = POINTWISE[loss]
+    entry = POINTWISE_LOSSES[loss]
     axes = (entry.hard_inputs, (*entry.labels, 0.25))
     x, y = torch.cartesian_prod(*(torch.tensor(v, dtype=dtype, device=device) for v in axes)).T
     check(loss, lay_out(x, layout), lay_out(y, layout), upstream=1.0, reduction="none")
@@ -47,7 +47,7 @@ def test_hard_inputs(device, loss, dtype, layout):
 
 @every_narrow_dtype
 def test_every_16_bit_input(device, loss, dtype):
-    entry = POINTWISE[loss]
+    entry = POINTWISE_LOSSES[loss]
     x = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(dtype)
     low, high = min(entry.hard_inputs), max(entry.hard_inputs)
     x = x[(x >= low) & (x <= high) & (x.float().abs() >= torch.finfo(torch.float32).tiny)]
@@ -58,7 +58,7 @@ def test_every_16_bit_input(device, loss, dtype):
 @pytest.mark.parametrize("layout", [*LAYOUTS[1:], "expanded"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=dtype_name)
 def test_views_of_every_argument(device, loss, dtype, layout):
-    entry = POINTWISE[loss]
+    entry = POINTWISE_LOSSES[loss]
     x, y = entry.problem((3, 5, 6, 37), dtype, device)
     weights = {name: lay_out(uniform(x.shape, dtype, device), layout) for name in entry.weights}
     check(loss, lay_out(x, layout), lay_out(y, layout))
@@ -70,7 +70,7 @@ def test_views_of_every_argument(device, loss, dtype, layout):
 @every_dtype
 @every_reduction
 def test_weights_broadcast(device, loss, dtype, reduction):
-    entry = POINTWISE[loss]
+    entry = POINTWISE_LOSSES[loss]
     x, y = entry.problem((4, 5, 9), dtype, device)
     for shape in ((), (9,), (5, 1), (4, 1, 9)):
         for names in {entry.weights, entry.weights[-1:]}:
@@ -81,19 +81,19 @@ def test_weights_broadcast(device, loss, dtype, reduction):
 @every_dtype
 @every_reduction
 def test_target_gradient(device, loss, dtype, reduction):
-    entry = POINTWISE[loss]
+    entry = POINTWISE_LOSSES[loss]
     x, y = entry.problem((7, 33), dtype, device)
     weights = {name: uniform(33, dtype, device) for name in entry.weights}
     check(loss, x, y.requires_grad_(), routes=["direct"], reduction=reduction, **weights)
 
 
 def test_target_gradient_alone(device, loss):
-    entry = POINTWISE[loss]
+    entry = POINTWISE_LOSSES[loss]
     x, y = entry.problem((7, 33), torch.float64, device)
     expected = getattr(reference, loss)(x, y, {"loss": 1})["grad_target"]
-    for route in ("direct", "override") if entry.stock_has_target_gradient else ("direct",):
+    for route in routes_to(loss) if entry.stock_has_target_gradient else ("direct",):
         with through(route, device) as module:
-            (gradient,) = torch.autograd.grad(getattr(module, loss)(x, y.requires_grad_()), y)
+            (gradient,) = torch.autograd.grad(function_of(module, loss)(x, y.requires_grad_()), y)
         assert_close(gradient, expected, route)
 
 
@@ -104,7 +104,7 @@ def test_target_gradient_alone(device, loss):
 )
 @every_dtype
 def test_labels_of_another_type(device, loss, dtype, label_dtype):
-    entry = POINTWISE[loss]
+    entry = POINTWISE_LOSSES[loss]
     x, _ = entry.problem((5, 203), dtype, device)
     labels = torch.tensor(entry.labels, device=device)[torch.randint(2, x.shape, device=device)]
     labels = labels if label_dtype.is_signed else labels.clamp(min=0)
@@ -112,6 +112,6 @@ def test_labels_of_another_type(device, loss, dtype, label_dtype):
 
 
 def test_second_derivatives(device, loss):
-    x, y = POINTWISE[loss].problem(6, torch.float64, device)
+    x, y = POINTWISE_LOSSES[loss].problem(6, torch.float64, device)
     leaves = [(0.1 + 0.8 * tensor).requires_grad_() for tensor in (x, y)]
-    assert torch.autograd.gradgradcheck(getattr(flashloss, loss), leaves, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function_of(flashloss, loss), leaves, fast_mode=True)

@@ -17,7 +17,6 @@ import reference
 from comparison import assert_all_close, assert_close, assert_same_bits
 from problems import (
     PATHS,
-    POINTWISE,
     all_options,
     head,
     labels_for,
@@ -25,20 +24,32 @@ from problems import (
     probabilities_for,
     uniform,
 )
-from routes import capture, check, every_route, one_pass, run, run_linear, through
+from reference import POINTWISE_LOSSES
+from routes import (
+    capture,
+    check,
+    every_route,
+    function_of,
+    one_pass,
+    routes_to,
+    run,
+    run_linear,
+    through,
+)
 
 MIB = 2**20
-FAMILY = ("cross_entropy", "nll_loss", *POINTWISE)
-WORKLOADS = (*PATHS, "segmentation", "probabilities", "nll_loss", "nll_loss2d", *POINTWISE)
+FAMILY = ("cross_entropy", "nll_loss", *POINTWISE_LOSSES)
+OVERRIDDEN = tuple(loss for loss in FAMILY if "override" in routes_to(loss))
+WORKLOADS = (*PATHS, "segmentation", "probabilities", "nll_loss", "nll_loss2d", *POINTWISE_LOSSES)
 
 
 class Workload:
     """A weighted mean, which has every reduction that a loss can have."""
 
     def __init__(self, name, device, dtype=torch.float32):
-        if name in POINTWISE:
+        if name in POINTWISE_LOSSES:
             self.loss, self.options = name, {}
-            self.input, self.target = POINTWISE[name].problem(100_001, dtype, device)
+            self.input, self.target = POINTWISE_LOSSES[name].problem(100_001, dtype, device)
             return
         self.loss = "nll_loss" if name.startswith("nll") else "cross_entropy"
         if name in PATHS:
@@ -51,6 +62,7 @@ class Workload:
         self.options = {"weight": uniform(self.input.shape[1], dtype, device)}
 
     def step(self, route="direct", upstream=1.0):
+        route = route if self.loss in OVERRIDDEN else "direct"
         return run(self.loss, self.input, self.target, upstream, route, **self.options)
 
     def expected(self, upstream=1.0):
@@ -173,15 +185,15 @@ def test_graphs_replayed_side_by_side(cuda):
 
 
 def small_problem(loss, dtype, device):
-    if loss in POINTWISE:
-        return POINTWISE[loss].problem((16, 33), dtype, device)
+    if loss in POINTWISE_LOSSES:
+        return POINTWISE_LOSSES[loss].problem((16, 33), dtype, device)
     x = normal((16, 33), dtype, device)
     return x, labels_for(x)
 
 
 def test_threads_compute_while_another_flips_the_switch(device):
     """A forward and its backward may be served by different sides, so stock's accuracy applies."""
-    problems = {loss: small_problem(loss, torch.float64, device) for loss in FAMILY}
+    problems = {loss: small_problem(loss, torch.float64, device) for loss in OVERRIDDEN}
 
     def work(loss):
         x, target = problems[loss]
@@ -207,7 +219,7 @@ def test_threads_compute_while_another_flips_the_switch(device):
 @pytest.mark.parametrize("guessing", [False, True])
 def test_recovery_after_running_out_of_memory(cuda, loss, guessing):
     x = torch.full((2048, 8192), 0.5, device=cuda, requires_grad=True)
-    target = x.detach() if loss in POINTWISE else labels_for(x)
+    target = x.detach() if loss in POINTWISE_LOSSES else labels_for(x)
     torch.cuda.empty_cache()
     before, hoard = torch.cuda.memory_allocated(), []
     total = torch.cuda.get_device_properties(cuda).total_memory
@@ -216,8 +228,12 @@ def test_recovery_after_running_out_of_memory(cuda, loss, guessing):
         with contextlib.suppress(torch.OutOfMemoryError):
             while True:  # takes the gaps in what the allocator holds already
                 hoard.append(torch.empty_like(x))
-        with one_pass(guessing), through("override", cuda), pytest.raises(torch.OutOfMemoryError):
-            getattr(F, loss)(x, target).backward()
+        with (
+            one_pass(guessing),
+            through(routes_to(loss)[-1], cuda) as module,
+            pytest.raises(torch.OutOfMemoryError),
+        ):
+            function_of(module, loss)(x, target).backward()
     finally:
         hoard.clear()
         torch.cuda.set_per_process_memory_fraction(1.0)
@@ -233,12 +249,12 @@ def resident_bytes():
 def test_ten_thousand_steps_hold_no_more_memory(device, override):
     def step_of(module, loss, *tensors):
         tensors[0].requires_grad_()
-        return lambda: torch.autograd.grad(getattr(module, loss)(*tensors), tensors[0])
+        return lambda: torch.autograd.grad(function_of(module, loss)(*tensors), tensors[0])
 
     steps = [
         step_of(module, loss, *small_problem(loss, torch.float32, device))
-        for module in (F, flashloss)
-        for loss in FAMILY
+        for module, losses in ((F, OVERRIDDEN), (flashloss, FAMILY))
+        for loss in losses
     ]
     steps.append(step_of(flashloss, "linear_cross_entropy", *head(16, 33, torch.float32, device)))
     # A sync waits for whoever else is using the GPU.
@@ -263,7 +279,7 @@ def test_two_lines_2_to_the_31_elements_apart(device, loss):
     for length in (7, 1000, 9001, 2**17):
         rows = storage.as_strided((2, length), (2**31, 1)).uniform_()
         for x in (rows, rows.T):
-            target = x.flip(0) if loss in POINTWISE else labels_for(x, ignore_index=None)
+            target = x.flip(0) if loss in POINTWISE_LOSSES else labels_for(x, ignore_index=None)
             check(loss, x, target, routes=["direct"])
     del storage, rows, x
     torch.cuda.empty_cache()
@@ -289,7 +305,7 @@ def test_offsets_past_2_to_the_32(cuda, loss, classes, transposed):
     block = normal((41, classes), torch.bfloat16, cuda)
     repeats = 2**32 // block.numel() + 1
     x = block.T.repeat(1, repeats).T if transposed else block.repeat(repeats, 1)
-    if loss in POINTWISE:
+    if loss in POINTWISE_LOSSES:
         target = torch.rand_like(block)
         targets = target.repeat(repeats, 1)
     else:
@@ -306,7 +322,7 @@ def test_offsets_past_2_to_the_32(cuda, loss, classes, transposed):
         differing = (blocks != blocks[-1]).any(2).any(1).nonzero().flatten()
         assert not len(differing), f"of {repeats} blocks, these differ from the last: {differing}"
         del blocks
-    if loss not in POINTWISE and not transposed:
+    if loss not in POINTWISE_LOSSES and not transposed:
         function = getattr(flashloss, loss)
         alone = function(x[-1:], targets[-1:], reduction="none")
         assert_same_bits(function(x, targets, reduction="none")[-1:], alone)
