@@ -38,10 +38,13 @@ class QSource {
     visit_probabilities([&]<class U>(Span<U, kGeneral> span) {
       constexpr int kParts = kSize / Pack<U>::kSize;
       Pack<U> packs[kParts][kBatch];
+#pragma unroll
       for (int part = 0; part < kParts; ++part) {
         span.load(begin + part * Pack<U>::kSize, step, packs[part]);
       }
+#pragma unroll
       for (int part = 0; part < kParts; ++part) {
+#pragma unroll
         for (int b = 0; b < kBatch; ++b) packs[part][b].unpack(batch_[b] + part * Pack<U>::kSize);
       }
     });

@@ -52,9 +52,9 @@ void visit_variant(const CrossEntropyCall& call, Visit visit) {
 
 // The blocks that share a multiprocessor, which sets each thread's registers.
 template <class T, Variant kVariant>
-inline constexpr int kResidentBlocks = kVariant <= Variant::kSmoothed ? 4
-                                       : sizeof(T) == 8               ? 2
-                                                                      : 3;
+inline constexpr int kResidentBlocks = kVariant <= Variant::kSmoothed                          ? 4
+                                       : sizeof(T) == 8 || kVariant == Variant::kProbabilities ? 2
+                                                                                               : 3;
 
 template <class Real>
 struct TiesAndRest {
