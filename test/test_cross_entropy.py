@@ -57,6 +57,15 @@ def test_every_small_class_count(device, layout, dtype):
         check("cross_entropy", x, target, routes=["direct"])
 
 
+@pytest.mark.parametrize(
+    "path",
+    [Path(400_003, 0, 7), Path(400_008, 0, 7, "transposed"), Path(400_003, 0, 27, "strided")],
+    ids=["rows", "planes", "scattered"],
+)
+def test_blocks_that_take_several_tiles(cuda, path):
+    check("cross_entropy", *path.problem(torch.bfloat16, cuda), routes=["direct"])
+
+
 @pytest.mark.parametrize("classes", [2 * 32768 + 3, 2 * 32768 + 64])
 def test_blocks_that_take_several_slices(cuda, classes):
     """A large batch is summarised in runs of slices. Here the last run of a row is short."""

@@ -41,10 +41,10 @@ struct Transformed {
       if (call.gain.narrow > kQuickTanhMaxGain) return false;
       const float rate = call.slope.narrow * float(2 * kLog2E);
       for (int i = 0; i < N; ++i) {
-        const float e = hardware_exp2(x[i] * rate);
-        const float one_less_u = hardware_reciprocal(M::fma(e, .5f, .5f));
-        u[i] = 1 - one_less_u;
-        tanh_slope[i] = one_less_u * fminf(e * one_less_u, 2);  // the minimum drops inf * 0
+        const float e = hardware_exp2(at_most(x[i] * rate, 125));  // whose reciprocal is normal
+        const float r = hardware_reciprocal(e + 1);
+        u[i] = M::fma(e, r, -r);  // not 1 - 2 r, in which the error of r would not shrink with u
+        tanh_slope[i] = e * r * (4 * r);
       }
       return true;
     }

@@ -13,6 +13,12 @@ inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 inline constexpr double kLog2E = 1.4426950408889634;
 
 #ifdef __CUDA_ARCH__
+// Unlike fminf, it keeps NaN.
+__device__ __forceinline__ float at_most(float x, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+}
+
 // The hardware's own approximations, good to two units in the last place.
 __device__ __forceinline__ float hardware_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -228,10 +228,10 @@ __global__ void __launch_bounds__(kTileRows, sizeof(T) == 8 ? 4 : 8)
       }
     }
     __syncthreads();
-    if (writes_gradient) {
-      tile.store();
-      __syncthreads();
-    }
+    // No barrier follows: a thread loads the next tile into just the places that it stores from,
+    // unless that tile is a short last one.
+    if (writes_gradient) tile.store();
+    if (first_row + int64_t(gridDim.x + 1) * kTileRows > call.samples.count) __syncthreads();
   }
   if (call.reduces_loss()) {
     grid_sum(totals, launch.scratch, [&](core::Totals sum) { call.store_reduced_loss(sum); });

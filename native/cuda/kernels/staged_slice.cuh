@@ -12,7 +12,8 @@ inline constexpr int kStagingSlackBytes = 128;
 template <class T>
 class StagedSlice {
  public:
-  // The whole block calls it. The source is contiguous and longer than two packs.
+  // The whole block, of two warps or more, calls it. The source is contiguous and longer than two
+  // packs.
   __device__ __forceinline__ StagedSlice(Span<T> source, char* shared) {
     __shared__ uint64_t barriers[kMaxStages];
     barriers_ = address_of(barriers);
@@ -21,13 +22,21 @@ class StagedSlice {
     const int bulk_count = (source.count - head_) / kSize * kSize;
     stages_ = (bulk_count + kStageCount - 1) / kStageCount;
 
-    if (threadIdx.x < stages_) {
-      const int first = threadIdx.x * kStageCount;
-      start_copy(barriers_ + 8 * threadIdx.x, copy_ + head_ + first, source.data + head_ + first,
-                 min(kStageCount, bulk_count - first) * sizeof(T));
+    if (threadIdx.x == 0) {
+#pragma unroll 1
+      for (int stage = 0; stage < stages_; ++stage) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barriers_ + 8 * stage)
+                     : "memory");
+      }
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#pragma unroll 1
+      for (int stage = 0, first = 0; stage < stages_; ++stage, first += kStageCount) {
+        start_copy(barriers_ + 8 * stage, copy_ + head_ + first, source.data + head_ + first,
+                   min(kStageCount, bulk_count - first) * sizeof(T));
+      }
     }
-    // The unaligned ends, by other threads.
-    const int end = int(threadIdx.x) - kMaxStages;
+    // The unaligned ends, by another warp.
+    const int end = int(threadIdx.x) - 32;
     if (end >= 0 && end < source.count - bulk_count) {
       const int index = end < head_ ? end : end + bulk_count;
       copy_[index] = source.data[index];
@@ -58,7 +67,7 @@ class StagedSlice {
  private:
   static constexpr int kSize = Pack<T>::kSize;
   static constexpr int kStageCount = kStageBytes / sizeof(T);
-  static constexpr int kMaxStages = (256 << 10) / kStageBytes;
+  static constexpr int kMaxStages = core::divide_up(kLargestOnChipSliceBytes, kStageBytes);
 
   static __device__ __forceinline__ uint32_t address_of(const void* shared) {
     return uint32_t(__cvta_generic_to_shared(shared));
@@ -67,8 +76,6 @@ class StagedSlice {
   static __device__ __forceinline__ void start_copy(uint32_t barrier, T* to, const T* from,
                                                     uint32_t bytes) {
     asm volatile(
-        "mbarrier.init.shared::cta.b64 [%0], 1;"
-        "fence.proxy.async.shared::cta;"
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;"
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];" ::
             "r"(barrier),
