@@ -162,4 +162,4 @@ def head(tokens, classes, dtype, device, hidden=16):
 
 
 # The pointwise losses that aten has too, and the override serves.
-POINTWISE = {loss: entry for loss, entry in POINTWISE_LOSSES.items() if entry.overridden}
+OVERRIDDEN_POINTWISE = {loss: entry for loss, entry in POINTWISE_LOSSES.items() if entry.overridden}

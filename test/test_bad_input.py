@@ -34,6 +34,7 @@ POINTWISE = tuple(loss for loss in GOOD if loss not in OVER_CLASSES)
 # The losses, what the message names, and the arguments that change.
 MEANINGLESS = [
     (GOOD, "reduction", {"reduction": "average"}),
+    (BOTH_CROSS_ENTROPIES, "softcap", {"softcap": 1e39}),
     (BOTH_CROSS_ENTROPIES, "normalizer", {"normalizer": 2.0, "reduction": "sum"}),
     (BOTH_CROSS_ENTROPIES, "normalizer", {"normalizer": 2.0, "reduction": "none"}),
     *(

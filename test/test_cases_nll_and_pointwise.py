@@ -10,7 +10,7 @@ import flashloss
 import reference
 from comparison import assert_close, assert_same_bits, assert_value
 from problems import (
-    POINTWISE,
+    OVERRIDDEN_POINTWISE,
     REDUCTIONS,
     every_dtype,
     every_narrow_dtype,
@@ -53,9 +53,9 @@ def test_nll_sum_is_wide(device, dtype, shape):
 
 @every_narrow_dtype
 @both_kernels
-@pytest.mark.parametrize("loss", POINTWISE)
+@pytest.mark.parametrize("loss", OVERRIDDEN_POINTWISE)
 def test_pointwise_sum_and_count_are_wide(device, dtype, layout, loss):
-    x, y = (lay_out(v, layout) for v in POINTWISE[loss].problem(140000, dtype, device))
+    x, y = (lay_out(v, layout) for v in OVERRIDDEN_POINTWISE[loss].problem(140000, dtype, device))
     for result in check(loss, x, y, upstream=1024.0):
         assert result["loss"].isfinite() and result["grad_input"].any()
 
@@ -118,9 +118,9 @@ def test_no_exp_before_log(device, dtype, layout, loss, margin):
     check_values(loss, x, y, {"loss": margin, "grad_input": -1}, reduction="none")
 
 
-@pytest.mark.parametrize("loss", POINTWISE)
+@pytest.mark.parametrize("loss", OVERRIDDEN_POINTWISE)
 def test_out_is_not_scratch(device, override, loss):
-    x, y = POINTWISE[loss].problem(3, torch.float32, device)
+    x, y = OVERRIDDEN_POINTWISE[loss].problem(3, torch.float32, device)
     buffer = torch.full((4,), 7.0, device=device)
     getattr(aten, loss).out(x, y, out=buffer[0])
     assert_close(buffer[0], getattr(reference, loss)(x, y, {})["loss"])
@@ -128,10 +128,10 @@ def test_out_is_not_scratch(device, override, loss):
     assert flashloss.stats()[loss] == {"fused": 1, "fallbacks": {}}
 
 
-@pytest.mark.parametrize("loss", POINTWISE)
+@pytest.mark.parametrize("loss", OVERRIDDEN_POINTWISE)
 @pytest.mark.parametrize("reduction", [0, 1, 2], ids=REDUCTIONS)
 def test_empty_out_is_resized(device, override, loss, reduction):
-    x, y = POINTWISE[loss].problem((3, 5), torch.float32, device)
+    x, y = OVERRIDDEN_POINTWISE[loss].problem((3, 5), torch.float32, device)
     out = x.new_empty(0)
     assert getattr(aten, loss).out(x, y, reduction=reduction, out=out) is out
     assert_close(out, getattr(reference, loss)(x, y, {}, reduction=REDUCTIONS[reduction])["loss"])
@@ -154,13 +154,17 @@ def test_nll_out_is_not_scratch(device, override, name, shape):
 @every_route
 @pytest.mark.parametrize(
     ("loss", "name"),
-    [(loss, name) for loss, entry in POINTWISE.items() for name in ("target", *entry.weights)]
+    [
+        (loss, name)
+        for loss, entry in OVERRIDDEN_POINTWISE.items()
+        for name in ("target", *entry.weights)
+    ]
     + [("nll_loss", "weight"), ("cross_entropy", "weight"), ("soft_cross_entropy", "weight")],
 )
 def test_no_gradient_is_dropped(device, route, loss, name):
     """What stock gives, we give. What it refuses, the override may refuse too."""
-    if loss in POINTWISE:
-        x, y = POINTWISE[loss].problem((4, 3), torch.float64, device)
+    if loss in OVERRIDDEN_POINTWISE:
+        x, y = OVERRIDDEN_POINTWISE[loss].problem((4, 3), torch.float64, device)
     else:
         x = normal((4, 3), torch.float64, device)
         y = probabilities_for(x) if loss == "soft_cross_entropy" else labels_for(x)

@@ -109,6 +109,13 @@ def test_gradient_in_place_refuses_logits_that_overlap(device):
         ops.cross_entropy_with_gradient_(x, labels_for(x))
 
 
+def test_gradient_in_place_refuses_a_weight_within_the_logits(device):
+    x = torch.ones(3, 5, device=device)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        ops.cross_entropy_with_gradient_(x, labels_for(x), x[0])
+    assert x.eq(1).all()
+
+
 def test_gradient_in_place_is_noticed_by_autograd(device):
     z = torch.ones(3, 5, device=device, requires_grad=True).tanh()
     ops.cross_entropy_with_gradient_(z.detach(), labels_for(z))

@@ -163,6 +163,17 @@ def test_a_step_with_a_grad_scaler(device):
     assert_same_bits(parameter, linear_weight.float() - parameter.grad)
 
 
+@pytest.mark.parametrize("name", ["sample_weight", "weight"])
+def test_float16_is_not_scaled_for_weights_that_nothing_uses(device, name):
+    """1 / (count + 1e-8) is huge for a masked sequence, and for a class that never occurs."""
+    input, linear_weight, target = head(64, 4000, torch.float16, device)
+    target[target == 0] = 1
+    target[:8] = -100
+    unused = target == -100 if name == "sample_weight" else torch.arange(4000, device=device) == 0
+    weights = torch.where(unused, 1e12, 1 / 256)
+    check_linear(input, linear_weight, target, upstream=1024.0, **{name: weights})
+
+
 def multiplications(function):
     """How many the matrix products of a call make."""
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as recording:

@@ -17,7 +17,12 @@ struct TensorMath {
   // float32, which a float64 operand promotes, and not the other way round.
   static Tensor of(double x) { return at::scalar_tensor(x, at::kFloat); }
   static Tensor select(const Tensor& condition, const Tensor& a, const Tensor& b) {
-    return at::where(condition, a, b);
+    // `where` would copy a constant to the device, and wait for the stream.
+    const auto near = [&](const Tensor& x) {
+      const c10::Device device = condition.device();
+      return x.device() == device ? x : x + at::zeros({}, x.options().device(device));
+    };
+    return at::where(condition, near(a), near(b));
   }
   static Tensor abs(const Tensor& x) { return x.abs(); }
   static Tensor fma(const Tensor& a, const Tensor& b, const Tensor& c) { return a * b + c; }

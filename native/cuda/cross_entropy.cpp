@@ -62,7 +62,6 @@ class Pass {
 
   bool run_on_chip() {
     if (!run_.has_clusters() || call_.samples.count == 0 || cut_.slices > kMaxClusterBlocks ||
-
         int64_t(cut_.slice_classes) * element_bytes_ > kLargestOnChipSliceBytes) {
       return false;
     }

@@ -111,6 +111,10 @@ core::Reduction check_options(const LossOptions& options, const Shape& samples,
                     "flashloss: z_loss must be finite and not negative, but got ", options.z_loss);
   check_positive("softcap", options.softcap.value_or(1));
   check_positive("temperature", options.temperature);
+  const double gain = options.softcap.value_or(options.logit_scale) / options.temperature;
+  TORCH_CHECK_VALUE(options.logit_scale == 0 || std::isnormal(float(2 * gain)),
+                    "flashloss: ", options.softcap ? "softcap" : "logit_scale",
+                    " / temperature is ", gain, ", which is beyond the range of float32");
   check_factor("sample_weight", options.sample_weight, samples, input);
   TORCH_CHECK_VALUE(!options.normalizer.defined() || reduction == core::Reduction::kMean,
                     "flashloss: normalizer replaces the divisor of reduction='mean', but reduction "

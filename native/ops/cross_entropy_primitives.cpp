@@ -57,7 +57,11 @@ Tensor cross_entropy_with_gradient_(Tensor& input, const Tensor& target,
   const CrossEntropyUpstream upstream = checked_upstream(problem, grad_output);
   if (!input.is_meta()) {
     at::assert_no_internal_overlap(input);
-    at::assert_no_partial_overlap(input, target);
+    CrossEntropyProblem::for_each_member(problem, [&]<class Member>(const Member& member) {
+      if constexpr (std::is_same_v<Member, Tensor>) {
+        if (&member != &problem.input && member.defined()) at::assert_no_overlap(input, member);
+      }
+    });
     input.unsafeGetTensorImpl()->bump_version();
   }
   const bool in_place = fits_any_layout(input) || input.is_contiguous();

@@ -55,17 +55,25 @@ void multiply_into(Tensor out, const Tensor& a, const Tensor& b, int beta) {
 Tensor half_gradient_scale(const LinearProblem& problem, const CrossEntropyUpstream& upstream) {
   constexpr double kAim = 4096, kLargeLse = 64, kLargeSurprise = 16;
   const LossOptions& options = problem.options;
-  const auto largest = [&](const Tensor& tensor, double absent) {
-    const at::TensorOptions wide = problem.input.options().dtype(at::kDouble);
-    if (!tensor.defined() || tensor.numel() == 0) return at::full({}, absent, wide);
-    return on_device(tensor, wide.device()).to(at::kDouble).abs().max();
+  const at::TensorOptions wide = problem.input.options().dtype(at::kDouble);
+  if (problem.target.numel() == 0) return at::ones({}, wide);
+  const auto size_of = [&](const Tensor& tensor, double absent) {
+    return tensor.defined() ? on_device(tensor, wide.device()).to(at::kDouble).abs()
+                            : at::full({}, absent, wide);
   };
-  const Tensor through_loss = largest(upstream.grad_loss, 0) * largest(options.sample_weight, 1) *
-                              (largest(problem.weight, 1) + 2 * kLargeLse * options.z_loss);
-  const Tensor bound =
-      (through_loss + largest(upstream.grad_logprob, 0) + largest(upstream.grad_lse, 0) +
-       kLargeSurprise * largest(upstream.grad_entropy, 0)) *
-      std::abs(options.logit_scale / options.temperature);
+  // Token by token, since a huge weight on an ignored token or an unused class must not count.
+  const Tensor target = problem.target.to(at::kLong);
+  Tensor class_weight = size_of(problem.weight, 1);
+  if (problem.weight.defined()) {
+    class_weight = class_weight.take(target.clamp(0, class_weight.size(0) - 1)) +
+                   class_weight.mean() * options.label_smoothing;
+  }
+  const Tensor per_token = size_of(upstream.grad_loss, 0) * size_of(options.sample_weight, 1) *
+                               (class_weight + 2 * kLargeLse * options.z_loss) +
+                           size_of(upstream.grad_logprob, 0) + size_of(upstream.grad_lse, 0) +
+                           kLargeSurprise * size_of(upstream.grad_entropy, 0);
+  const Tensor bound = at::where(target != options.ignore_index, per_token, 0).max() *
+                       std::abs(options.logit_scale / options.temperature);
   return (kAim / bound).log2().floor().nan_to_num(0, 0, 0).clamp(-100, 100).exp2();
 }
 

@@ -12,7 +12,8 @@ namespace {
 core::NllCall bind_problem(Binding& binding, const NllProblem& problem, const at::Tensor& rows,
                            bool written) {
   const int64_t class_dim = nll_class_dim(rows), classes = rows.size(class_dim);
-  check_target_range(problem.target, problem.ignore_index, classes);
+  // A GPU backward is spared a second wait in checked mode.
+  if (!written || rows.is_cpu()) check_target_range(problem.target, problem.ignore_index, classes);
   core::NllCall call;
   call.samples = bind_rows(class_dim, {{rows, call.rows, written}});
   call.targets = bind_targets(binding, problem.target, problem.ignore_index, classes);

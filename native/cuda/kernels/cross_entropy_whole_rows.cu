@@ -31,6 +31,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
     RowSummary<Real> summary = slice.summarize(team, logits);
     merge_in_team<Slice::kPlain>(call, team, summary);
     summary.target_logit = Real(target_logit);
+    __syncwarp();  // the target's logit has been read before a neighbour overwrites it
     if (!has_row) continue;
 
     const typename Slice::Row result(call, row, target, summary);

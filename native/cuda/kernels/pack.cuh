@@ -54,7 +54,7 @@ struct alignas(kPackBytes) Pack {
     *static_cast<uint4*>(aligned) = make_uint4(word[0], word[1], word[2], word[3]);
   }
 
-  // To global memory, as the first to leave L2, which keeps rows that will be read again.
+  // To global memory, marked as the first to leave L2, which keeps what is still to be read.
   __device__ __forceinline__ void stream(void* aligned) const {
     __stcs(static_cast<uint4*>(aligned), make_uint4(word[0], word[1], word[2], word[3]));
   }

@@ -203,7 +203,7 @@ struct RowSlice {
   }
 
   // A thread reads only the elements that it writes when the gradient takes the logits' memory.
-  // With kRereads, other rows are waiting in L2 for their second walk.
+  // With kRereads, other rows are waiting in L2 for their second walk, as probabilities always are.
   template <bool kRereads = false, class Team>
   __device__ __forceinline__ void write_gradient(const Team& team, Elements logits,
                                                  const RowTarget& target,

@@ -13,10 +13,10 @@ inline constexpr int kPackBytes = 16;
 inline constexpr int kLineBytes = 128;
 inline constexpr int kBlockThreads = 256;
 
-// A kernel that sums over its grid runs this many times the blocks that fit at once: enough for
-// the hardware to balance them, and few enough for one block to add up.
-inline constexpr int kSummingWaves = 10;
-inline constexpr int kFewestPiecesPerBlock = 3;  // among which a block's share of the sum is paid
+// A looping kernel that writes rows runs up to this many times the blocks that fit at once: enough
+// for the hardware to balance them, and few enough to pay little for each block's part in a sum.
+inline constexpr int kWritingWaves = 10;
+inline constexpr int kFewestPiecesPerBlock = 3;
 
 // Rows up to this size go a thread to a row, unless they are whole packs side by side.
 inline constexpr int kTileRowBytes = 320;
@@ -68,7 +68,6 @@ struct TeamShape {
   int size;
   // One thread from each warp, so that a warp's lanes run along neighbouring samples.
   bool across_warps;
-
   int per_block;
 };
 
