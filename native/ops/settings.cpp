@@ -20,8 +20,8 @@ static settings::Setting& setting_named(std::string_view name) {
   return settings::one_pass_min_bytes;
 }
 
-void ops::set_setting(c10::string_view name, int64_t value) { setting_named(name) = value; }
+void ops::set_setting(std::string_view name, int64_t value) { setting_named(name) = value; }
 
-int64_t ops::get_setting(c10::string_view name) { return setting_named(name); }
+int64_t ops::get_setting(std::string_view name) { return setting_named(name); }
 
 }  // namespace flashloss

@@ -52,12 +52,12 @@ bool is_on(c10::DispatchKeySet keys) {
          (backend == c10::BackendComponent::CPUBit && cpu.on);
 }
 
-void set_enabled(c10::string_view device, bool enabled) {
+void set_enabled(std::string_view device, bool enabled) {
   DeviceSwitch& own = switch_for(device);
   if (enabled) std::call_once(own.installed, install_quietly, own.device);
   own.on = enabled;
 }
 
-bool is_enabled(c10::string_view device) { return switch_for(device).on; }
+bool is_enabled(std::string_view device) { return switch_for(device).on; }
 
 }  // namespace flashloss::override
