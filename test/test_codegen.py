@@ -127,22 +127,22 @@ namespace flashloss {
 static std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
   return tensor.defined() ? std::optional(tensor) : std::nullopt;
 }
-static at::Tensor toy_to_autograd_toy(const at::Tensor & input, c10::string_view reduction, ::std::optional<double> cap, const ::std::optional<at::Tensor> & weight, bool fast) {
+static at::Tensor toy_to_autograd_toy(const at::Tensor & input, ::std::string_view reduction, ::std::optional<double> cap, const ::std::optional<at::Tensor> & weight, bool fast) {
   return autograd::toy(Problem{input, Options{std::string(reduction), cap, weight.value_or(at::Tensor())}}, fast);
 }
-static ::std::tuple<at::Tensor,at::Tensor> _toy_forward_to_ops_toy_forward(const at::Tensor & input, c10::string_view reduction, ::std::optional<double> cap, const ::std::optional<at::Tensor> & weight) {
+static ::std::tuple<at::Tensor,at::Tensor> _toy_forward_to_ops_toy_forward(const at::Tensor & input, ::std::string_view reduction, ::std::optional<double> cap, const ::std::optional<at::Tensor> & weight) {
   return ops::toy_forward(Problem{input, Options{std::string(reduction), cap, weight.value_or(at::Tensor())}});
 }
 ::std::tuple<at::Tensor,at::Tensor> dispatch::_toy_forward(const Problem & problem) {
   static const auto op = c10::Dispatcher::singleton()
       .findSchemaOrThrow("flashloss::_toy_forward", "")
-      .typed<::std::tuple<at::Tensor,at::Tensor>(const at::Tensor &, c10::string_view, ::std::optional<double>, const ::std::optional<at::Tensor> &)>();
+      .typed<::std::tuple<at::Tensor,at::Tensor>(const at::Tensor &, ::std::string_view, ::std::optional<double>, const ::std::optional<at::Tensor> &)>();
   return op.call(problem.input, problem.options.reduction, problem.options.cap, if_defined(problem.options.weight));
 }
 static std::string toy__to_ops_toy_(at::Tensor & input) {
   return ops::toy_(input);
 }
-static at::Tensor hinge_to_autograd_pointwise_loss(const at::Tensor & input, const at::Tensor & target, c10::string_view reduction) {
+static at::Tensor hinge_to_autograd_pointwise_loss(const at::Tensor & input, const at::Tensor & target, ::std::string_view reduction) {
   return autograd::pointwise_loss(PointwiseProblem{"hinge", input, target, {}, {}, std::string(reduction)});
 }
 TORCH_LIBRARY(flashloss, m) {

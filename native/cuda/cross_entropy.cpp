@@ -66,11 +66,11 @@ class Pass {
       return false;
     }
     CrossEntropyCall on_chip = call_;
-    parts_ = allocate_summaries(1);
+    parts_ = allocate_summaries(cut_.slices);
     on_chip.summaries = parts_.get();
     const bool launched = launch_on_chip(run_.launch(), on_chip, cut_);
     Launcher::check();
-    if (launched) finish_from(parts_.get(), 1);
+    if (launched) finish_from(parts_.get(), cut_.slices);
     return launched;
   }
 

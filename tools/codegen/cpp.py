@@ -16,17 +16,22 @@ def _dispatcher_conventions() -> AbstractContextManager[None]:
     )
 
 
+def _spelt(cpp_type: str) -> str:
+    """The same under every torch, of which the older ones have a name of their own for this."""
+    return cpp_type.replace("c10::string_view", "::std::string_view")
+
+
 def parameter_type(parameter: Parameter) -> str:
     if isinstance(parameter, GroupUse):
         return f"const {parameter.group.name} &"
     with _dispatcher_conventions():
-        return str(dispatcher.argument_type(parameter, binds=parameter.name).cpp_type())
+        return _spelt(dispatcher.argument_type(parameter, binds=parameter.name).cpp_type())
 
 
 def return_type(schema: FunctionSchema) -> str:
     with _dispatcher_conventions():
-        result = str(dispatcher.returns_type(schema.returns).cpp_type())
-    return result.replace("c10::string_view", "std::string")  # A result owns its text.
+        result = _spelt(dispatcher.returns_type(schema.returns).cpp_type())
+    return result.replace("::std::string_view", "std::string")  # A result owns its text.
 
 
 def arguments(schema: FunctionSchema) -> list[Argument]:

@@ -21,8 +21,9 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
   const RowTarget target(call, row);
   const bool writes_gradient = call.writes_gradient();
   const auto store = [&](const RowSummary<Real>& summary) {
-    if (part == 0 && threadIdx.x == 0)
-      static_cast<RowSummary<Real>*>(call.summaries)[row] = summary;
+    if (threadIdx.x == 0) {
+      static_cast<RowSummary<Real>*>(call.summaries)[part * call.samples.count + row] = summary;
+    }
   };
   if (!target.label.kept) {
     store({});
@@ -30,20 +31,21 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
     return;
   }
 
-  const ClusterExchange<RowSummary<Real>> exchange(cut.slices);
   StagedSlice<T> staged({slice.in(call.logits).data, slice.count}, shared);
   const typename Slice::Elements logits{staged.data(), slice.count};
+  // Without a guess to write, the blocks need nothing from one another.
+  const ClusterExchange<RowSummary<Real>> exchange(writes_gradient ? cut.slices : 1);
   const Real upstream = call.shared_upstream();
   RowSummary<Real> own = slice.summarize(team, logits, [&](int end) { staged.await(end); });
   merge_in_team<Slice::kPlain>(call, team, own);
   own.target_logit = Real(slice.target_logit(logits, target));
+  if (!writes_gradient) return store(own);
 
   const Words<RowSummary<Real>>* parts = exchange.gather(own, part);
   const RowSummary<Real> summary =
       merge_parts<Slice::kPlain, Real>(call, AdjacentTeam{merging_lanes(cut.slices)}, cut.slices,
                                        [&](int index) { return parts[index].value(); });
-  store(summary);
-  if (!writes_gradient) return;
+  store(own);
   slice.write_gradient(team, logits, target,
                        typename Slice::Row(call, row, target, summary).gradient(upstream));
 #endif

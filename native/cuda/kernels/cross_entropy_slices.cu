@@ -109,6 +109,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
   const auto team = Slice::team_of(cut.team);
   for_each_slice<Slice>(call, cut, [&](Slice slice, int) {
     if (slice.count == 0) return;
+    slice.row = call.samples.count - 1 - slice.row;  // the forward left the last rows in L2
     const RowSummary<Real> summary = known_summary<Real>(call, slice.row);
     const RowTarget target(call, slice.row);
     if (!target.label.kept) return slice.write_zeros(team);

@@ -191,7 +191,9 @@ FLASHLOSS_INLINE bool suits_held_rows(const CrossEntropyCall& call) {
 }
 
 template <class T, bool kPlain, int kHeld, bool kByRows>
-__global__ void __launch_bounds__(kTileRows, sizeof(T) == 8 ? 4 : 8)
+__global__ void __launch_bounds__(kTileRows, sizeof(T) == 8          ? 4
+                                             : kByRows && kHeld > 16 ? 7
+                                                                     : 8)
     tiles(const __grid_constant__ CrossEntropyCall call, bool scattered, Launch launch) {
   using Real = core::RealOf<T>;
   extern __shared__ __align__(kPackBytes) char shared[];

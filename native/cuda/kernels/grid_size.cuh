@@ -24,7 +24,7 @@ int bounded_grid(const Launch& launch, Kernel kernel, int64_t wanted, int waves,
 
 // Only a pass that writes gains from more waves, and one that checks a guess usually exits at once.
 inline int waves_for(const core::CrossEntropyCall& call) {
-  return call.gradient && call.guess != core::Guess::kCheck ? kWritingWaves : 1;
+  return !call.gradient ? 1 : call.guess == core::Guess::kCheck ? kCheckingWaves : kWritingWaves;
 }
 
 // A block for each piece of work, which the hardware balances better.

@@ -51,7 +51,8 @@ void launch_scale(const Launch& launch, const core::ScaleCall& call);
 void launch_tiles(const Launch& launch, const core::CrossEntropyCall& call);
 void launch_whole_rows(const Launch& launch, const core::CrossEntropyCall& call, TeamShape team);
 
-// Writes call.gradient and call.summaries. Returns false if the device cannot hold such a cluster.
+// Writes call.gradient, and each slice's summary into call.summaries. Returns false if the device
+// cannot hold such a cluster.
 bool launch_on_chip(const Launch& launch, const core::CrossEntropyCall& call, RowCut cut);
 
 // The three steps apart: a summary of each slice into call.summaries; the outputs from

@@ -16,6 +16,7 @@ inline constexpr int kBlockThreads = 256;
 // A looping kernel that writes rows runs up to this many times the blocks that fit at once: enough
 // for the hardware to balance them, and few enough to pay little for each block's part in a sum.
 inline constexpr int kWritingWaves = 10;
+inline constexpr int kCheckingWaves = 4;
 inline constexpr int kFewestPiecesPerBlock = 3;
 
 // Rows up to this size go a thread to a row, unless they are whole packs side by side.
