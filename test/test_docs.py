@@ -1,4 +1,4 @@
-"""The manual's examples run, its links lead somewhere, and it leaves no public name out."""
+"""The manual: its examples run, its links and tables hold, and it leaves no public name out."""
 
 import inspect
 import re
@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import flashloss
+from flashloss.bench import tables
+from flashloss.bench.results import Results
 from tools.codegen.parse import parse_manifest
 
 ROOT = Path(__file__).parents[1]
@@ -67,3 +69,14 @@ def test_generator_accepts_the_contributors_entries():
     entries = "".join(blocks(ROOT / "docs/contributing.md", "yaml"))
     (loss,) = parse_manifest(entries).pointwise_losses
     assert f"struct {loss.functor} " in "".join(blocks(ROOT / "docs/contributing.md", "cpp"))
+
+
+@pytest.mark.parametrize(
+    "results, page",
+    [("results", "benchmarks"), ("sweep", "benchmarks"), ("accuracy", "accuracy")],
+)
+def test_tables_show_the_committed_results(results, page):
+    report = tables.markdown(Results.load(ROOT / f"docs/benchmarks/{results}.json"))
+    rows = {line for line in report.splitlines() if line.startswith("|")}
+    assert rows
+    assert rows - set((ROOT / f"docs/{page}.md").read_text().splitlines()) == set()
