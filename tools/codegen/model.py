@@ -1,6 +1,7 @@
 """The entries of codegen.yaml, once parsed and checked."""
 
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from torchgen.model import Argument, FunctionSchema
 
@@ -20,7 +21,7 @@ class GroupUse:
     group: Group
 
 
-Parameter = Argument | GroupUse
+Parameter: TypeAlias = Argument | GroupUse
 
 
 @dataclass(frozen=True)

@@ -121,7 +121,7 @@ def _prepare(entry: _Entry, case: Case, expected: Callable[[], list[Expected]]) 
         _check(entry.measurement, step, exact_outputs, _TOLERANCES[case.workload.dtype])
     if op := entry.contender.overridden_op:
         stats = flashloss.stats()
-        if not stats.get(op, {}).get("fused") or any(c["fallbacks"] for c in stats.values()):
+        if not stats[op]["fused"] or any(c["fallbacks"] for c in stats.values()):
             raise RuntimeError(f"the override did not serve {op}: {stats}")
     measurement = entry.measurement
     measurement.peak_bytes, measurement.total_bytes = meters.peak_bytes(step, entry.device)
