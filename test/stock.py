@@ -54,6 +54,9 @@ def assert_agree(actual, expected, precision=torch.float64):
     for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         tolerance = max(TOLERANCES.get(ours.dtype, 0), TOLERANCES[precision])
         theirs = theirs.detach().double()
+        if ours.dtype == torch.float16:  # Its subnormals have few digits, so expect the nearest.
+            subnormal = theirs.abs() < torch.finfo(ours.dtype).tiny
+            theirs = torch.where(subnormal, theirs.half().double(), theirs)
         scale = theirs.nan_to_num(0, 0, 0).abs().max().item() if theirs.numel() else 0
         torch.testing.assert_close(
             ours.detach().double(), theirs, rtol=0, atol=tolerance * scale, equal_nan=True

@@ -153,14 +153,14 @@ def test_out_writes_nothing_around_a_strided_output(device, name, reduction):
 
 @pytest.mark.parametrize("reduction", [NONE, MEAN])
 @every_op
-def test_out_of_another_shape_is_resized_with_a_warning(device, name, reduction, capfd):
+def test_out_of_another_shape_is_resized_with_a_warning(device, name, reduction, capfd, recwarn):
     args = arguments(name, device, reduction).values()
     expected = tree_leaves(functional(name)(*args))
     outputs = [result.new_zeros(2, 2) for result in expected]
     with served(name):
         call_into(name, args, outputs)
-    # torch.ops prints C++ warnings, where torch's functions raise Python's.
-    assert "was resized" in capfd.readouterr().err
+    # torch.ops prints a C++ warning in older releases, and raises Python's in newer ones.
+    assert "was resized" in capfd.readouterr().err + "".join(str(w.message) for w in recwarn)
     torch.testing.assert_close(outputs, expected, rtol=0, atol=0)
 
 

@@ -99,7 +99,9 @@ def by_dispatch_mode(args):
     return recorded, AllLosses()
 
 
-TRACERS = [by_compile, by_export, by_make_fx, by_jit_trace, by_dispatch_mode]
+TRACERS = [by_compile, by_export, by_make_fx, by_dispatch_mode]
+if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+    TRACERS.append(by_jit_trace)
 
 
 @pytest.mark.parametrize("trace", TRACERS)
@@ -114,27 +116,36 @@ def test_tracers_record_stock_operators(device, override, trace):
     assert_agree(with_gradients(function)(*fresh), exact(with_gradients(AllLosses()), *fresh))
 
 
+def print_whether_replacing_a_kernel_warns():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.library.Library("aten", "IMPL").impl("hardshrink", torch.clone, "CPU")
+    print(any("Overriding a previously registered" in str(w.message) for w in caught))
+
+
 def check_first_enable(device):
     args = all_arguments(device)
     before = [trace(args)[0] for trace in TRACERS]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         flashloss.enable(device)
-        assert not caught, caught[0]
-        # torch warns of this once in a process, and that once must still be there.
-        library = torch.library.Library("aten", "IMPL")
-        library.impl("hardshrink", torch.clone, "CPU")
-        assert any("Overriding a previously registered" in str(w.message) for w in caught)
+    assert not caught, caught[0]
+    print_whether_replacing_a_kernel_warns()
     assert [trace(args)[0] for trace in TRACERS] == before
 
 
 def test_registration_is_silent_and_changes_no_graph(device):
     # Registration happens once, so only a new process has not seen it.
-    script = f"import {__name__}; {__name__}.check_first_enable({device!r})"
-    command = [sys.executable, "-c", script]
-    result = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert "previously registered" not in result.stderr
+    def output_of(call):
+        command = [sys.executable, "-c", f"import {__name__}; {__name__}.{call}"]
+        result = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        assert "previously registered" not in result.stderr
+        return result.stdout
+
+    # torch warns of that once in a process. If its own import leaves the once, so must we.
+    untouched = output_of("print_whether_replacing_a_kernel_warns()")
+    assert output_of(f"check_first_enable({device!r})") == untouched
 
 
 def test_compiled_autograd_after_an_eager_forward(device, override):
