@@ -13,8 +13,9 @@ from ._functional import (
     soft_margin_loss,
 )
 from ._library import build_info
-from ._override import disable, enable, enabled, is_enabled, reset_stats, stats
+from ._override import disable, enable, enabled, is_enabled
 from ._settings import configure, settings
+from ._stats import reset_stats, stats
 
 __version__ = build_info().version
 

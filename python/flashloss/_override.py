@@ -1,20 +1,13 @@
-"""The switch that sends PyTorch's own losses to our kernels, and its counters."""
+"""The switch that sends PyTorch's own losses to our kernels."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypedDict
 
 import torch
 
 from . import _library  # noqa: F401  (registers the operators)
 
 _DEVICE_TYPES = ("cuda", "cpu")
-
-
-class OperatorStats(TypedDict):
-    fused: int
-    fallbacks: dict[str, int]
 
 
 def _device_type(device: str | torch.device) -> str:
@@ -52,16 +45,3 @@ def enabled(device: str | torch.device = "cuda") -> Iterator[None]:
         yield
     finally:
         torch.ops.flashloss._set_enabled(_device_type(device), was_enabled)
-
-
-def stats() -> dict[str, OperatorStats]:
-    """Counts, for each overridden aten operator, the calls made while the override was on.
-
-    For example `{"cross_entropy_loss": {"fused": 3, "fallbacks": {"tensor subclass": 1}}, ...}`.
-    """
-    return json.loads(torch.ops.flashloss._stats())
-
-
-def reset_stats() -> None:
-    """Sets every counter of `stats` to zero."""
-    torch.ops.flashloss._reset_stats()
