@@ -77,7 +77,8 @@ def defined_results(name, reduction):
 
 
 def test_every_overridden_op_is_listed():
-    assert set(flashloss.stats()) == {*OPS, "cross_entropy_loss"}
+    routes = {"torch.compile", "fuse_head", "transformers", "trl"}
+    assert set(flashloss.stats()) == {*OPS, "cross_entropy_loss", *routes}
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
