@@ -1,0 +1,49 @@
+"""The rules that turn operations on logits into a loss's options."""
+
+import operator
+
+import pytest
+import torch
+
+from flashloss._folding import Cast, Reshape, Scale, Scaling, Slice, Tanh, read_step
+
+LOGITS = torch.empty(2, 3, 5, dtype=torch.bfloat16)
+ALL = slice(None)
+
+
+@pytest.mark.parametrize(
+    "operation, arguments, step",
+    [
+        (operator.mul, (2, LOGITS), Scale(2)),
+        (torch.Tensor.__rmul__, (LOGITS, 2), Scale(2)),
+        (operator.truediv, (LOGITS, 4), Scale(0.25)),
+        (operator.truediv, (4, LOGITS), None),
+        ("mul", (LOGITS, -1), None),
+        (torch.nn.functional.tanh, (LOGITS,), Tanh()),
+        ("float", (LOGITS,), Cast(torch.float32)),
+        ("to", (LOGITS, LOGITS.device, torch.float32), Cast(torch.float32)),
+        ("to", (LOGITS, torch.float16), None),
+        ("view", (LOGITS, -1, 5), Reshape((-1,))),
+        ("view", (LOGITS, 6, -1), Reshape((6,))),
+        ("view", (LOGITS, 2, -1), None),
+        ("view", (LOGITS, torch.int16), None),
+        (torch.flatten, (LOGITS, 0, -2), Reshape((6,))),
+        ("flatten", (LOGITS, 1, 2), None),
+        (operator.getitem, (LOGITS, (..., slice(-1), ALL)), Slice((ALL, slice(-1)), ALL)),
+        (operator.getitem, (LOGITS, (ALL, 0)), None),
+        (operator.getitem, (LOGITS, LOGITS > 0), None),
+        (operator.add, (LOGITS, LOGITS[0, :, :1]), None),
+        (torch.exp, (LOGITS,), None),
+    ],
+)
+def test_steps_are_read(operation, arguments, step):
+    found = read_step(operation, arguments, {}, LOGITS)
+    assert type(found) is type(step) and found == step
+
+
+def test_scaling_gives_the_options_of_the_same_function():
+    scaling = Scaling().then(Scale(0.3)).then(Tanh()).then(Scale(7.0))
+    options, x = scaling.options(), torch.randn(9, dtype=torch.float64)
+    folded = options["softcap"] * torch.tanh(x * options["logit_scale"] / options["softcap"])
+    torch.testing.assert_close(folded, torch.tanh(x * 0.3) * 7)
+    assert scaling.then(Tanh()) is None and scaling.then(Scale(1e39)) is None
