@@ -1,4 +1,4 @@
-"""Chooses the CUDA compiler and the architectures to compile for."""
+"""Chooses the CUDA compiler."""
 
 import os
 import re
@@ -7,8 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-OLDEST_ARCHITECTURE = 80
-PORTABLE_ARCHITECTURES = "8.0 9.0+PTX"
 CPU_ONLY_HINT = "FLASHLOSS_CUDA=0 builds for the CPU alone"
 
 
@@ -33,32 +31,7 @@ def find_nvcc(torch_cuda: str) -> Path | None:
     return None
 
 
-def parse_architectures(arch_list: str) -> list[str]:
-    """Turns a TORCH_CUDA_ARCH_LIST into nvcc's names: sm_90 is machine code, compute_90 is PTX.
-
-    Architectures that are too old are dropped, because container images preset long lists.
-    """
-    names = []
-    for entry in re.findall(r"[^;,\s]+", arch_list):
-        if match := re.fullmatch(r"(\d+)\.(\d)([af]?)(\+PTX)?", entry):
-            number, suffix = match[1] + match[2], match[3]
-            kinds = ["sm", "compute"] if match[4] else ["sm"]
-        elif match := re.fullmatch(r"(sm|compute)_(\d+)([af]?)", entry):
-            number, suffix, kinds = match[2], match[3], [match[1]]
-        else:
-            raise SystemExit(
-                f"TORCH_CUDA_ARCH_LIST has {entry!r}: write 9.0 for machine code, "
-                "9.0+PTX to add PTX, or compute_90 for PTX alone"
-            )
-        if int(number) >= OLDEST_ARCHITECTURE:
-            names += [f"{kind}_{number}{suffix}" for kind in kinds]
-    if not names:
-        raise SystemExit(
-            f"flashloss needs CUDA architecture 8.0 or newer, not {arch_list!r}; {CPU_ONLY_HINT}"
-        )
-    return list(dict.fromkeys(names))
-
-
-def cmake_architecture(name: str) -> str:
-    kind, _, number = name.partition("_")
-    return f"{number}-real" if kind == "sm" else f"{number}-virtual"
+def known_architectures(nvcc: Path) -> set[int]:
+    """What this nvcc can compile for, with 90 for compute capability 9.0."""
+    listing = subprocess.check_output([nvcc, "--list-gpu-code"], text=True)
+    return set(map(int, re.findall(r"sm_(\d+)", listing)))

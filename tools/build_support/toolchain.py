@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from . import cuda
+from .architectures import choose_architectures, for_cmake
 
 TORCH_ROOT = Path(torch.__file__).parent
 
@@ -22,22 +23,25 @@ def loaded_library(name_pattern: str) -> str:
     return match[1]
 
 
-def default_architectures() -> str:
-    present = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
-    listed = " ".join(f"{major}.{minor}" for major, minor in sorted(present))
-    return f"{listed}+PTX" if present else cuda.PORTABLE_ARCHITECTURES
+def present_architectures() -> set[int]:
+    capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+    return {10 * major + minor for major, minor in capabilities}
 
 
-def cuda_variables(torch_cuda: str, architectures: list[str]) -> dict[str, list[str]]:
+def required_nvcc(torch_cuda: str) -> Path:
     nvcc = cuda.find_nvcc(torch_cuda)
     if nvcc is None:
         raise SystemExit(
             f"torch {torch.__version__} needs an nvcc of CUDA {torch_cuda.partition('.')[0]}, and "
             f"none was found: set CUDA_HOME to that toolkit; {cuda.CPU_ONLY_HINT}"
         )
+    return nvcc
+
+
+def cuda_variables(nvcc: Path, architectures: list[str]) -> dict[str, list[str]]:
     return {
         "NVCC": [str(nvcc)],
-        "CUDA_ARCHITECTURES": [cuda.cmake_architecture(name) for name in architectures],
+        "CUDA_ARCHITECTURES": [for_cmake(name) for name in architectures],
         # ATen includes cuBLAS and cuSPARSE, which a partial toolkit lacks and torch's wheels bring.
         "TORCH_CUDA_INCLUDE_DIRS": sorted(map(str, TORCH_ROOT.parent.glob("nvidia/*/include"))),
         "TORCH_CUDA_LIBRARIES": [loaded_library(n) for n in ("torch_cuda", "c10_cuda", "cudart")],
@@ -62,9 +66,11 @@ def main() -> None:
     torch_cuda = torch.version.cuda if cuda.is_wanted(args.cuda) else None
     architectures = []
     if torch_cuda:
-        arch_list = " ".join(args.architectures) or default_architectures()
-        architectures = cuda.parse_architectures(arch_list)
-        variables |= cuda_variables(torch_cuda, architectures)
+        nvcc = required_nvcc(torch_cuda)
+        architectures = choose_architectures(
+            " ".join(args.architectures), cuda.known_architectures(nvcc), present_architectures
+        )
+        variables |= cuda_variables(nvcc, architectures)
 
     build_info = {
         "version": args.version,
