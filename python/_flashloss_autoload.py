@@ -1,6 +1,7 @@
 """Acts on FLASHLOSS_ENABLE. Every `import torch` runs this, so it stays outside the package."""
 
 import os
+import warnings
 
 _DEVICES = {"": (), "0": (), "1": ("cuda",), "cuda": ("cuda",), "cpu": ("cpu",)}
 
@@ -16,7 +17,12 @@ def enable_from_environment() -> None:
     if not devices:
         return
 
-    import flashloss
+    try:
+        import flashloss
+    except ImportError as error:
+        # torch must still import, and not least for the tools that would rebuild flashloss.
+        warnings.warn(f"FLASHLOSS_ENABLE has no effect, because {error}", stacklevel=1)
+        return
 
     # If it is flashloss that is importing torch, the package is still empty here. It calls this
     # function again as its last step.

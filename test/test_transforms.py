@@ -178,12 +178,6 @@ def assert_like_eager(function, problems):
 @pytest.fixture
 def compiler():
     torch.compiler.reset()
-    # A cached graph does not know that the library under it has been rebuilt.
-    with (
-        torch._inductor.config.patch(fx_graph_cache=False),
-        torch._functorch.config.patch(enable_autograd_cache=False),
-    ):
-        yield
 
 
 @every_case

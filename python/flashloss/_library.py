@@ -1,13 +1,20 @@
 """Importing this module loads the native libraries, which register `torch.ops.flashloss`."""
 
+import functools
+import hashlib
 import json
+import mmap
 from dataclasses import dataclass
 from importlib.resources import files
+from pathlib import Path
 
 import torch
 
 _FOLDER = files("flashloss") / "lib"
-_CURE = "run `pip install --force-reinstall --no-deps --no-cache-dir .` in flashloss's source"
+_CURE = (
+    "in flashloss's source, run `pip install --force-reinstall --no-deps --no-cache-dir .` "
+    "or `uv pip install .`"
+)
 
 
 @dataclass(frozen=True)
@@ -37,15 +44,36 @@ def _load() -> BuildInfo:
             f"flashloss was built for torch {info.torch_version}, "
             f"but torch {torch.__version__} is installed: {_CURE}"
         )
-    torch.ops.load_library(str(_FOLDER / "libflashloss_cpu.so"))
-    if info.cuda_version is not None:
-        torch.ops.load_library(str(_FOLDER / "libflashloss_cuda.so"))
+    for half in ("cpu",) if info.cuda_version is None else ("cpu", "cuda"):
+        try:
+            torch.ops.load_library(str(_FOLDER / f"libflashloss_{half}.so"))
+        except OSError as error:  # Two builds of torch can have one version.
+            raise ImportError(
+                f"flashloss's library does not load into this torch ({error.__cause__ or error}): "
+                f"{_CURE}"
+            ) from error
     return info
 
 
 _BUILD_INFO = _load()
 
+# Mapped now and read later, so that it is the loaded file even if a rebuild has replaced it since.
+with (_FOLDER / "libflashloss_cpu.so").open("rb") as _file:
+    _OPERATORS = mmap.mmap(_file.fileno(), 0, access=mmap.ACCESS_READ)
+
 
 def build_info() -> BuildInfo:
     """Returns what this installation of flashloss was compiled for."""
     return _BUILD_INFO
+
+
+@functools.cache
+def build_identity() -> str:
+    """A digest of all that decides which graph a call is traced to.
+
+    The CPU library holds every operator's schema, body and derivative, for CUDA tensors too.
+    """
+    digest = hashlib.sha256(_OPERATORS)
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()

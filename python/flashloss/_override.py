@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from . import _library  # noqa: F401  (registers the operators)
+from ._compile.torch_internals import uncompiled
 
 _DEVICE_TYPES = ("cuda", "cpu")
 
@@ -17,6 +18,7 @@ def _device_type(device: str | torch.device) -> str:
     return device_type
 
 
+@uncompiled
 def enable(device: str | torch.device = "cuda") -> None:
     """Serves PyTorch's own losses with our kernels, in every thread and on all devices of a type.
 
@@ -25,12 +27,14 @@ def enable(device: str | torch.device = "cuda") -> None:
     torch.ops.flashloss._set_enabled(_device_type(device), True)
 
 
+@uncompiled
 def disable(device: str | torch.device | None = None) -> None:
     """Turns the override off for one type of device, or for all."""
     for device_type in _DEVICE_TYPES if device is None else [_device_type(device)]:
         torch.ops.flashloss._set_enabled(device_type, False)
 
 
+@uncompiled
 def is_enabled(device: str | torch.device = "cuda") -> bool:
     """Tells whether the override is on for this type of device."""
     return torch.ops.flashloss._is_enabled(_device_type(device))
@@ -44,4 +48,4 @@ def enabled(device: str | torch.device = "cuda") -> Iterator[None]:
     try:
         yield
     finally:
-        torch.ops.flashloss._set_enabled(_device_type(device), was_enabled)
+        (enable if was_enabled else disable)(device)

@@ -6,15 +6,27 @@ from contextlib import AbstractContextManager, ExitStack
 import torch
 
 from . import _library  # noqa: F401  (registers the operators)
+from ._compile.torch_internals import uncompiled
 
 _NAMES = ("one_pass_gradient", "check_targets", "skip_ignored_tokens")
 
 
+@uncompiled
+def _read(name: str) -> bool:
+    return bool(torch.ops.flashloss._get_setting(name))
+
+
+@uncompiled
+def _write(name: str, value: int) -> None:
+    torch.ops.flashloss._set_setting(name, int(value))
+
+
 def settings() -> dict[str, bool]:
     """Returns the present value of each argument of `configure`."""
-    return {name: bool(torch.ops.flashloss._get_setting(name)) for name in _NAMES}
+    return {name: _read(name) for name in _NAMES}
 
 
+@uncompiled
 def configure(
     *,
     one_pass_gradient: bool | None = None,
@@ -39,11 +51,10 @@ def configure(
     for name, value in changes.items():
         if value not in (True, False):
             raise TypeError(f"{name} must be True, False or None, not {value!r}")
-    earlier = settings()
     restore = ExitStack()
     for name, value in changes.items():
-        torch.ops.flashloss._set_setting(name, int(value))
-        restore.callback(torch.ops.flashloss._set_setting, name, int(earlier[name]))
+        restore.callback(_write, name, _read(name))
+        _write(name, value)
     return restore
 
 
