@@ -9,7 +9,7 @@ import torch
 
 from .case import OURS, Case, WallTime
 from .workloads.base import DTYPE_NAMES, Workload
-from .workloads.cross_entropy import CrossEntropy, LossWithGradient
+from .workloads.cross_entropy import CrossEntropy, LossWithGradient, TwoLosses
 from .workloads.hugging_face import CausalLmLoss, TrainingStep
 from .workloads.linear import BARE_GEMMS, LinearCrossEntropy
 from .workloads.simple_losses import Bce, BceWithLogits, Nll, SoftMargin
@@ -91,12 +91,14 @@ class Catalog:
     def _variants(self) -> Iterator[Case]:
         plain = self._ce(8192, 128256)
         changing = (0.5, 0.625, 0.75, 0.875, 1.125, 1.25, 1.5)
-        for name, workload, target in [
+        rows: list[tuple[str, Workload, float]] = [
             ("upstream-steady", replace(plain, upstream=(0.125,)), 1.12),
             ("upstream-changing", replace(plain, upstream=changing), 1.58),
+            ("two-losses", TwoLosses(plain, auxiliary_weight=0.3), 1.12),
             ("reduction-none", replace(plain, reduction="none"), 1.58),
             ("all-options", replace(plain, softcap=30.0, z_loss=1e-4, smoothing=0.1), 1.30),
-        ]:
+        ]
+        for name, workload, target in rows:
             yield Case(name, "variants", workload, target=target)
         yield Case("peak-memory", "memory", plain, target_bytes=int(1.01 * plain.input_bytes))
 

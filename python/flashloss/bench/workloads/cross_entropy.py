@@ -47,6 +47,7 @@ class CrossEntropy(SamplewiseLoss):
     z_loss: float = 0.0
     probabilities: bool = False
     channels_last: bool = False
+    seed: int = 0
 
     title = "CE"
 
@@ -70,6 +71,7 @@ class CrossEntropy(SamplewiseLoss):
         return [remark for remark, applies in remarks.items() if applies]
 
     def inputs(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        generator.manual_seed(self.seed)
         logits = normal(self.shape, LOGIT_DEVIATION, self.dtype, generator)
         if self.channels_last:
             logits = logits.contiguous(memory_format=torch.channels_last)
@@ -138,6 +140,49 @@ class CrossEntropy(SamplewiseLoss):
         from quack import cross_entropy
 
         return partial(cross_entropy, reduction=self.reduction)
+
+
+@dataclass(frozen=True)
+class TwoLosses:
+    """A main loss and an auxiliary one of the same shape, whose upstream gradients differ."""
+
+    main: CrossEntropy
+    auxiliary_weight: float
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.main.dtype
+
+    @property
+    def _auxiliary(self) -> CrossEntropy:
+        return replace(self.main, seed=self.main.seed + 1)
+
+    def describe(self) -> str:
+        return f"{self.main.describe()}, plus {self.auxiliary_weight:g} times another"
+
+    def contenders(self) -> list[Contender]:
+        return self.main.contenders()
+
+    def floor_bytes(self) -> int:
+        return 2 * self.main.floor_bytes()
+
+    def step(self, function: Function, device: torch.device) -> Step:
+        main, auxiliary = (loss.inputs(seeded(device)) for loss in (self.main, self._auxiliary))
+        logits = [main[0].requires_grad_(), auxiliary[0].requires_grad_()]
+
+        def forward_and_backward() -> tuple[Tensor, ...]:
+            loss = function(*main) + self.auxiliary_weight * function(*auxiliary)
+            return loss, *torch.autograd.grad(loss, logits)
+
+        return forward_and_backward
+
+    def expected(self, device: torch.device) -> list[Expected]:
+        main_loss, main_gradient = self.main.expected(device)
+        auxiliary_loss, auxiliary_gradient = (
+            replace(output, value=self.auxiliary_weight * output.value)
+            for output in self._auxiliary.expected(device)
+        )
+        return [Expected(main_loss.value + auxiliary_loss.value), main_gradient, auxiliary_gradient]
 
 
 @dataclass(frozen=True)
