@@ -51,7 +51,7 @@ class Select(NamedTuple):
 
 
 class Bias(NamedTuple):
-    """Adds one value for each class. Any other dimension of `values` has size 1."""
+    """Adds one value for each class. `values` may have a wider type, and dimensions of size 1."""
 
     values: Tensor
 
@@ -126,7 +126,7 @@ def _add(logits: Tensor, values: Any) -> Step | None:
         and values is not logits
         and 1 <= values.ndim <= logits.ndim
         and values.numel() == values.shape[-1] == logits.shape[-1]
-        and values.dtype == logits.dtype
+        and values.is_floating_point()
         and values.device == logits.device
     )
     return Bias(values) if fits else None

@@ -26,7 +26,7 @@ class OperatorStats(TypedDict):
     fallbacks: dict[str, int]
 
 
-def _runs_while_tracing(function: _Function) -> _Function:
+def runs_while_tracing(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without its slow import of Dynamo.
 
     If Dynamo traced a counter, it would compile again for each of its values.
@@ -35,13 +35,13 @@ def _runs_while_tracing(function: _Function) -> _Function:
     return function
 
 
-@_runs_while_tracing
+@runs_while_tracing
 def count_fused(route: Route) -> None:
     """Counts a call that we served. Compiled code is counted when it is traced, not run."""
     _calls[route][None] += 1
 
 
-@_runs_while_tracing
+@runs_while_tracing
 def count_fallback(route: Route, reason: str, warning: str | None = None) -> None:
     """Counts a call that we left to stock code. The first for each reason gives `warning`."""
     _calls[route][reason] += 1

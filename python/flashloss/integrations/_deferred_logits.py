@@ -1,319 +1,345 @@
-"""A stand-in for a linear head's output, which watches what a model does with it.
+"""The logits of a fused head: a tensor that costs nothing unless something reads it.
 
-It follows the operations that `linear_cross_entropy` can express. At the first other one, it
-computes the real logits and from then on passes everything to them.
+It is a real tensor in a real autograd graph, so whatever a model does with it is right. Beside that
+it follows the operations that `linear_cross_entropy` can express, and cross entropy takes this
+shortcut for as long as nothing else has used the logits.
+
+Eager code gets a `LazyTensor`. Compiled code gets the result of `F.linear`, which the compiler
+drops if it is unused.
 """
 
-import math
-import warnings
+import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
-from .._functional import cross_entropy, linear_cross_entropy
+from .._folding import Bias, Select, Step, read_step
+from .._functional import cross_entropy
+from .._stats import count_fallback, count_fused, runs_while_tracing
+from ._head_formula import Formula
+from ._lazy_tensor import LazyTensor, as_plain, lazy_linear
 
+_OTHER_USE = "the model does more with the logits than scale, softcap and cross entropy"
+_NO_LOSS = "the model returns the logits without taking their cross entropy"
 
-def warn_unfused(reason: str) -> None:
-    if not torch.compiler.is_compiling():
-        warnings.warn(f"fuse_head computes the whole logits, because {reason}", stacklevel=1)
-
-
-class _Formula(NamedTuple):
-    """`scale * linear(hidden, weight, bias)`, or `cap * tanh` of that."""
-
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    dtype: torch.dtype
-    scale: float = 1.0
-    cap: float | None = None
-
-    def but(self, **changes: Any) -> "_Formula":
-        """`_replace`, whose result torch.compile cannot return from a graph."""
-        fields: dict[str, Any] = dict(zip(_Formula._fields, self, strict=True))
-        return _Formula(**(fields | changes))
-
-
-# Each rule takes a Tensor method's arguments, and gives the formula of its result, or None.
-
-
-def _multiply(formula: _Formula, factor: Any) -> _Formula | None:
-    if not (isinstance(factor, (int, float)) and 0 < factor < math.inf):
-        return None
-    if formula.cap is None:
-        return formula.but(scale=formula.scale * factor)
-    return formula.but(cap=formula.cap * factor)
-
-
-def _divide(formula: _Formula, divisor: Any) -> _Formula | None:
-    known = isinstance(divisor, (int, float)) and divisor > 0
-    return _multiply(formula, 1 / divisor) if known else None
-
-
-def _tanh(formula: _Formula) -> _Formula | None:
-    return formula.but(cap=1.0) if formula.cap is None else None
-
-
-def _to(formula: _Formula, *arguments: Any) -> _Formula | None:
-    if len(arguments) != 1:
-        return None
-    (goal,) = arguments
-    if isinstance(goal, torch.device):
-        return formula if goal == formula.hidden.device else None
-    exact = goal == formula.dtype or (
-        goal in (torch.float32, torch.float64) and goal.itemsize > formula.dtype.itemsize
-    )
-    return formula.but(dtype=goal) if exact else None
-
-
-def _reshape(formula: _Formula, *shape: Any) -> _Formula | None:
-    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], (tuple, list)) else shape
-    classes, features = formula.weight.shape
-    if len(sizes) < 2 or sizes[-1] != classes:
-        return None
-    return formula.but(hidden=formula.hidden.reshape(*sizes[:-1], features))
-
-
-def _slice(formula: _Formula, index: Any) -> _Formula | None:
-    parts = list(index) if isinstance(index, tuple) else [index]
-    if not any(part is ... for part in parts):
-        parts.append(...)
-    slices = [part for part in parts if isinstance(part, slice)]
-    if len(slices) != len(parts) - 1 or len(slices) > formula.hidden.ndim:
-        return None
-    gap = [part is ... for part in parts].index(True)
-    *tokens, classes = (
-        slices[:gap] + [slice(None)] * (formula.hidden.ndim - len(slices)) + slices[gap:]
-    )
-    formula = formula.but(hidden=formula.hidden[tuple(tokens)])
-    if classes == slice(None):
-        return formula
-    bias = None if formula.bias is None else formula.bias[classes]
-    return formula.but(weight=formula.weight[classes], bias=bias)
-
-
-_RULES: dict[str, Callable[..., _Formula | None]] = {
-    "__mul__": _multiply,
-    "__rmul__": _multiply,
-    "mul": _multiply,
-    "__truediv__": _divide,
-    "div": _divide,
-    "tanh": _tanh,
-    "to": _to,
-    "float": lambda formula: _to(formula, torch.float32),
-    "contiguous": lambda formula: formula,
-    "view": _reshape,
-    "reshape": _reshape,
-    "__getitem__": _slice,
+_PROPERTIES = """shape ndim dtype device layout requires_grad is_leaf _version
+    is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_mkldnn"""
+_QUERIES = """size dim numel stride storage_offset __len__ element_size
+    is_contiguous is_floating_point is_complex is_inference _is_view"""
+_READS_NO_VALUES = {
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
+    *(getattr(Tensor, name) for name in _QUERIES.split()),
+    torch.is_floating_point,
+    torch.is_complex,
 }
-_FUNCTIONS = {torch.mul: "mul", torch.div: "div", torch.tanh: "tanh"}
+# Dynamo presents a method that is written in Python by its getter, which it then cannot call.
+_METHOD_GETTERS = {
+    each.__get__: name for name, each in vars(Tensor).items() if inspect.isfunction(each)
+}
+_WATCHES_GRADIENT = ("register_hook", "retain_grad")
 
 
-class _Tape:
-    """One call of the head, and the Tensor methods called since on its result and on theirs."""
+def count_unfused(reason: str) -> None:
+    count_fallback("fuse_head", reason, f"fuse_head computes the whole logits, because {reason}")
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.operands = hidden, weight, bias
-        self.device_type = hidden.device.type
-        self.autocast_enabled = torch.is_autocast_enabled(self.device_type)
-        self.autocast_dtype = torch.get_autocast_dtype(self.device_type)
-        self.versions = self._versions()
-        self.steps: list[tuple[int, str, tuple[Any, ...]]] = []
-        self.values: list[Tensor] = []
+
+class HeadCall:
+    """What has become of one call's logits, and of all that were folded from them."""
+
+    def __init__(self) -> None:
+        self.grad_mode = torch.is_grad_enabled()
         self.gave_loss = False
+        self.is_used = False
+        """Whether anything has used the logits but a fused loss."""
+        self.on_use: list[Callable[[], None]] = []
 
-    def _versions(self) -> list[int]:
-        if torch.compiler.is_compiling():
-            return []
-        return [operand._version for operand in self.operands if operand is not None]
-
-    def as_at_the_call(self) -> torch.autocast:
-        """The context in which to make up for the head's arithmetic."""
-        if not torch.compiler.is_compiling() and self.versions not in ([], self._versions()):
-            raise RuntimeError(
-                "fuse_head cannot serve this model: it changes the head's input or parameters in "
-                "place between the head and the loss"
-            )
-        return torch.autocast(self.device_type, self.autocast_dtype, self.autocast_enabled)
-
-    def replay(self) -> None:
-        """Computes every value at once, so that a later write to one reaches only its views."""
-        if self.values:
-            return
-        warn_unfused("the model does more with them than scale, softcap and cross entropy")
-        with self.as_at_the_call():
-            self.values.append(F.linear(*self.operands))
-        for source, method, arguments in self.steps:
-            self.values.append(getattr(self.values[source], method)(*arguments))
+    def use(self, reason: str) -> None:
+        if not self.is_used:
+            self.is_used = True
+            while self.on_use:
+                self.on_use.pop()()
+            count_unfused(reason)
 
 
-class DeferredLogits:
-    """Behaves as `F.linear(hidden, weight, bias)`, which it computes only if it must."""
+class DeferredLogits(Tensor):
+    """What the eager and the compiled form share."""
 
-    __slots__ = ("_tape", "_position", "_formula")  # so that `logits.data = ...` fails loudly
-
-    def __init__(self, tape: _Tape, position: int, formula: _Formula) -> None:
-        self._tape = tape
-        self._position = position
-        self._formula = formula
-
-    @staticmethod
-    def of_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> "DeferredLogits":
-        tape = _Tape(hidden, weight, bias)
-        autocast = tape.autocast_enabled and hidden.dtype != torch.float64
-        dtype = tape.autocast_dtype if autocast else hidden.dtype
-        return DeferredLogits(tape, 0, _Formula(hidden, weight, bias, dtype))
-
-    @property
-    def is_computed(self) -> bool:
-        return len(self._tape.values) > 0
-
-    @property
-    def gave_loss(self) -> bool:
-        """Whether a loss came from this call of the head without its logits."""
-        return self._tape.gave_loss
-
-    def compute(self) -> Tensor:
-        # Autograd does not see this object as an input of a custom Function, whose forward runs
-        # with gradients off. Going on would drop that Function's gradient.
-        if not torch.is_grad_enabled():
-            raise RuntimeError(
-                "fuse_head cannot serve this model: it uses the logits under no_grad or in a "
-                "custom autograd.Function; set model.loss_function = causal_lm_loss instead"
-            )
-        self._tape.replay()
-        return self._tape.values[self._position]
-
-    def _is_deferrable(self) -> bool:
-        return torch.is_grad_enabled() and not self.is_computed
-
-    def cross_entropy(self, target: Tensor, **options: Any) -> Tensor:
-        """`flashloss.cross_entropy` over the last dimension."""
-        if not self._is_deferrable():
-            return cross_entropy(self.compute(), target, dim=-1, **options)
-        hidden, weight, bias, _, scale, cap = self._formula
-        self._tape.gave_loss = True
-        with self._tape.as_at_the_call():
-            return linear_cross_entropy(
-                hidden,
-                weight,
-                target,
-                linear_bias=bias,
-                logit_scale=scale if cap is None else scale * cap,
-                softcap=cap,
-                **options,
-            )
-
-    def _stock_cross_entropy(
-        self,
-        target: Any,
-        weight: Tensor | None = None,
-        size_average: bool | None = None,
-        ignore_index: int = -100,
-        reduce: bool | None = None,
-        reduction: str = "mean",
-        label_smoothing: float = 0.0,
-    ) -> Tensor | None:
-        """`F.cross_entropy`, or None for a form that needs the logits."""
-        legacy = size_average is not None or reduce is not None
-        if legacy or self.ndim != 2 or target.is_floating_point():
-            return None
-        loss = self.cross_entropy(
-            target,
-            weight=weight,
-            ignore_index=ignore_index,
-            reduction=reduction,
-            label_smoothing=label_smoothing,
-        )
-        widened = torch.is_autocast_enabled(self.device.type) and self.dtype.itemsize == 2
-        return loss if widened else loss.to(self.dtype)
-
-    def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
-        if method in _RULES and not keywords and self._is_deferrable():
-            formula = _RULES[method](self._formula, *arguments)
-            if formula is not None:
-                self._tape.steps.append((self._position, method, arguments))
-                return DeferredLogits(self._tape, len(self._tape.steps), formula)
-        arguments, keywords = _computed((arguments, keywords))
-        return getattr(self.compute(), method)(*arguments, **keywords)
+    call: HeadCall
+    formula: Formula
 
     @classmethod
     def __torch_function__(
-        cls,
-        function: Callable[..., Any],
-        types: Any,
-        arguments: tuple[Any, ...] = (),
-        keywords: dict[str, Any] | None = None,
+        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        keywords = keywords or {}
-        if arguments and isinstance(arguments[0], DeferredLogits):
-            logits, *others = arguments
-            if function in _FUNCTIONS:
-                return logits._call(_FUNCTIONS[function], *others, **keywords)
-            if function is F.cross_entropy:
-                loss = logits._stock_cross_entropy(*others, **keywords)
-                if loss is not None:
-                    return loss
-        arguments, keywords = _computed((arguments, keywords))
+        with torch._C.DisableTorchFunctionSubclass():
+            return _apply(function, arguments, keywords or {})
+
+    def _is_as_made(self) -> bool:
+        """Whether `formula` still gives this tensor's history, as well as its values."""
+        raise NotImplementedError
+
+    def _fold(self, step: Step, formula: Formula, function: Any, arguments: Any) -> Tensor:
+        """`function(*arguments)` as new deferred logits, of which `formula` is true."""
+        raise NotImplementedError
+
+    def _operand_for(self, function: Any) -> Tensor:
+        """The tensor to give to a function that does not fold."""
+        raise NotImplementedError
+
+    def _fused_loss(self, target: Tensor, options: dict[str, Any]) -> Tensor:
+        raise NotImplementedError
+
+    def _as_plain(self) -> Tensor:
+        raise NotImplementedError
+
+
+def _can_fold(logits: DeferredLogits) -> bool:
+    call = logits.call
+    return not call.is_used and call.grad_mode == torch.is_grad_enabled() and logits._is_as_made()
+
+
+def _apply(function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
+    if function in _READS_NO_VALUES:
         return function(*arguments, **keywords)
+    deferred = [each for each in arguments if isinstance(each, DeferredLogits)]
+    if len(deferred) == 1 and _can_fold(deferred[0]):
+        (logits,) = deferred
+        if function is F.cross_entropy and arguments[0] is logits:
+            loss = _stock_cross_entropy(*arguments, **keywords)
+            if loss is not None:
+                return loss
+        step = read_step(function, arguments, keywords, logits)
+        if step is not None and _has_plain_operands(step):
+            formula = logits.formula.then(step)
+            if formula is not None:
+                return logits._fold(step, formula, function, arguments)
 
-    @property
-    def shape(self) -> torch.Size:
-        if self.is_computed:  # unsqueeze_ and the like may have changed it
-            return self._tape.values[self._position].shape
-        return torch.Size([*self._formula.hidden.shape[:-1], self._formula.weight.shape[0]])
+    def use(logits: DeferredLogits) -> Tensor:
+        logits.call.use(_OTHER_USE)
+        return logits._operand_for(function)
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._formula.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self._formula.hidden.device
-
-    def dim(self) -> int:
-        return self.ndim
-
-    def size(self, dim: int | None = None) -> torch.Size | int:
-        return self.shape if dim is None else self.shape[dim]
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getattr__(self, name: str) -> Any:
-        # Libraries probe their arguments with hasattr, which must not compute anything.
-        if name.startswith("__") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        return getattr(self.compute(), name)
-
-    __hash__ = object.__hash__
+    arguments, keywords = tree_map_only(DeferredLogits, use, (arguments, keywords))
+    if function in _METHOD_GETTERS:
+        return getattr(arguments[0], _METHOD_GETTERS[function])
+    return function(*arguments, **keywords)
 
 
-def _computed(tree: Any) -> Any:
-    return tree_map(lambda leaf: leaf.compute() if isinstance(leaf, DeferredLogits) else leaf, tree)
+def _has_plain_operands(step: Step) -> bool:
+    return not isinstance(step, (Bias, Select)) or type(step[0]) in (Tensor, torch.nn.Parameter)
 
 
-def _method(name: str) -> Callable[..., Any]:
-    def method(self: DeferredLogits, *arguments: Any, **keywords: Any) -> Any:
-        return self._call(name, *arguments, **keywords)
+def _stock_cross_entropy(
+    logits: DeferredLogits,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor | None:
+    """`F.cross_entropy`, or None for a form that needs the logits."""
+    legacy = size_average is not None or reduce is not None
+    if legacy or logits.ndim != 2 or target.is_floating_point():
+        return None
+    loss = deferred_cross_entropy(
+        logits,
+        target,
+        weight=weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
+    widened = torch.is_autocast_enabled(logits.device.type) and logits.dtype.itemsize == 2
+    return loss if widened else loss.to(logits.dtype)
 
-    return method
+
+def deferred_cross_entropy(logits: DeferredLogits, target: Tensor, **options: Any) -> Tensor:
+    """`flashloss.cross_entropy` over the last dimension, without the logits if it can."""
+    with torch._C.DisableTorchFunctionSubclass():
+        if not _can_fold(logits):
+            logits.call.use(_OTHER_USE)
+            return cross_entropy(logits._operand_for(cross_entropy), target, dim=-1, **options)
+        loss = logits._fused_loss(target, options)
+        logits.call.gave_loss = True
+    count_fused("fuse_head")
+    return loss
 
 
-# Python looks operators up on the class, never through __getattr__.
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
-_OPERATORS = [
-    *(f"__{form}{name}__" for name in _ARITHMETIC for form in ("", "r", "i")),
-    *(f"__{name}__" for name in "matmul rmatmul neg pos abs eq ne lt le gt ge".split()),
-    *(f"__{name}__" for name in "setitem iter contains bool float".split()),
-]
-for _name in [*_RULES, *_OPERATORS]:
-    setattr(DeferredLogits, _name, _method(_name))
+def settle(logits: DeferredLogits) -> Tensor | None:
+    """What a model returns for these logits: None if its loss did without them, else a tensor."""
+    with torch._C.DisableTorchFunctionSubclass():
+        if logits.call.gave_loss and not logits.call.is_used:
+            return None
+        logits.call.use(_NO_LOSS)
+        return logits._as_plain()
+
+
+def _saved_tensor_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+class LazyLogits(LazyTensor, DeferredLogits):
+    """The eager form."""
+
+    made_by: Any
+    saved_by: Any
+
+    @staticmethod
+    def of_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> "LazyLogits":
+        formula = Formula.of_linear(hidden, weight, bias)
+        lazy = lazy_linear(*formula[:3], formula.autocast_dtype or hidden.dtype)
+        return LazyLogits._adopt(lazy, HeadCall(), formula)
+
+    @staticmethod
+    def _adopt(lazy: Any, call: HeadCall, formula: Formula) -> "LazyLogits":
+        lazy.call, lazy.formula, lazy.made_by = call, formula, lazy.grad_fn
+        lazy.saved_by = _saved_tensor_hooks()
+        lazy.__class__ = LazyLogits
+        return lazy
+
+    @classmethod
+    @torch._disable_dynamo
+    def __torch_function__(  # type: ignore[override]
+        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        return DeferredLogits.__torch_function__(function, types, arguments, keywords)
+
+    def _is_as_made(self) -> bool:
+        # A checkpoint that starts after the head must not find other logits when it runs again.
+        if _saved_tensor_hooks() not in (None, self.saved_by):
+            return False
+        # A custom Function gives a new history to a tensor that it returns or marks as dirty.
+        return self.grad_fn is self.made_by and (self.is_inference() or self._version == 0)
+
+    def _fold(self, step: Step, formula: Formula, function: Any, arguments: Any) -> Tensor:
+        if isinstance(step, Select):  # A mask's result has no shape until the mask is read.
+            arguments = self, step.mask.nonzero(as_tuple=True)
+        with self.tape.recording():
+            lazy = function(*arguments)
+        return LazyLogits._adopt(lazy, self.call, formula)
+
+    def _operand_for(self, function: Any) -> Tensor:
+        if function == Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise RuntimeError(
+                "fuse_head cannot serve this model: it assigns to the logits' .data. Write to them "
+                "in place, or use causal_lm_loss without fuse_head"
+            )
+        self.tape.play()
+        name = getattr(function, "__name__", "")
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        is_about_this_tensor = is_in_place or name in (
+            *_WATCHES_GRADIENT,
+            "grad",
+            "backward",
+            "__get__",
+            "__set__",
+        )
+        # Others get a plain view, whose memory a kernel or NumPy can reach.
+        return self if is_about_this_tensor else self.view_as(self)
+
+    @torch._disable_dynamo
+    def _fused_loss(self, target: Tensor, options: dict[str, Any]) -> Tensor:
+        self.tape.check_operands()
+        loss = self.formula.cross_entropy(target, **options)
+        if not self.requires_grad:
+            return loss
+        self.tape.watch(target)
+        gradient = partial(_logits_gradient, self.tape, self.formula, self.dtype, target, options)
+        detour: list[Callable[[Tensor], Tensor]] = []
+        self.call.on_use.append(partial(detour.append, gradient))
+        return _Shortcut.apply(loss, self, detour)
+
+    @torch._disable_dynamo
+    def _as_plain(self) -> Tensor:
+        return self if self.retains_grad else as_plain(self)
+
+
+class _Shortcut(torch.autograd.Function):
+    """A fused loss. If its logits are used after all, its gradient takes the detour through them.
+
+    A hook that is put on the logits after the loss then sees that gradient, as it would in stock.
+    """
+
+    @staticmethod
+    def forward(context: Any, loss: Tensor, logits: Tensor, detour: list[Any]) -> Tensor:
+        context.detour = detour
+        return loss.clone()
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if context.detour:
+            return None, context.detour[0](upstream), None
+        return upstream, None, None
+
+
+def _logits_gradient(
+    tape: Any,
+    formula: Formula,
+    dtype: torch.dtype,
+    target: Tensor,
+    options: dict[str, Any],
+    upstream: Tensor,
+) -> Tensor:
+    """Computes the logits anew, since the model may have overwritten its own."""
+    tape.check_operands()
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        logits = formula.logits(dtype)
+        loss = cross_entropy(logits, target, dim=-1, **options)
+    return torch.autograd.grad(loss, logits, upstream, create_graph=create_graph)[0]
+
+
+@runs_while_tracing
+def _graph_being_traced() -> str:
+    """A name for Dynamo's current graph. A custom Function's forward is a graph of its own."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    output = InstructionTranslator.current_tx().output
+    return f"{output.dynamo_compile_id} at depth {len(output.tracers)}"
+
+
+class TracedLogits(DeferredLogits):
+    """The compiled form: an alias of `plain`."""
+
+    plain: Tensor
+    graph: str
+
+    @staticmethod
+    def of_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> "TracedLogits":
+        formula = Formula.of_linear(hidden, weight, bias)
+        return TracedLogits._adopt(F.linear(hidden, weight, bias), HeadCall(), formula)
+
+    @staticmethod
+    def _adopt(plain: Tensor, call: HeadCall, formula: Formula) -> "TracedLogits":
+        logits = plain.as_subclass(TracedLogits)
+        logits.plain, logits.call, logits.formula = plain, call, formula
+        logits.graph = _graph_being_traced()
+        return logits
+
+    def _is_as_made(self) -> bool:
+        return torch.compiler.is_dynamo_compiling() and self.graph == _graph_being_traced()
+
+    def _fold(self, step: Step, formula: Formula, function: Any, arguments: Any) -> Tensor:
+        operands = [self.plain if each is self else each for each in arguments]
+        return TracedLogits._adopt(function(*operands), self.call, formula)
+
+    def _operand_for(self, function: Any) -> Tensor:
+        name = _METHOD_GETTERS.get(function) or getattr(function, "__name__", "")
+        if self.call.gave_loss and name in _WATCHES_GRADIENT:
+            raise RuntimeError(
+                "fuse_head cannot compile a model that watches the logits' gradient after taking "
+                "their loss. Register the hook before the loss"
+            )
+        return self.plain
+
+    def _fused_loss(self, target: Tensor, options: dict[str, Any]) -> Tensor:
+        return self.formula.cross_entropy(target, **options)
+
+    def _as_plain(self) -> Tensor:
+        return self.plain

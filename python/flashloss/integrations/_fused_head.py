@@ -1,25 +1,46 @@
-"""Two hooks on a model, between which its head returns `DeferredLogits`.
+"""Makes a model's head return `DeferredLogits` for the length of a training call.
 
 The head is examined at each call, so it can be resized, wrapped, sharded or copied at any time.
+A call is opened both by hooks and by a wrapper of `forward`, because callers skip each: peft before
+0.21 calls `forward` directly, and TRL replaces it.
+
+Pickled models name `_HeadForward`, `_ModelForward`, `_before_forward` and `_after_forward`.
 """
 
-from typing import Any
+import functools
+import inspect
+import weakref
+from collections import deque
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ._deferred_logits import DeferredLogits, warn_unfused
+from .._stats import count_fallback
+from ._deferred_logits import DeferredLogits, LazyLogits, TracedLogits, count_unfused, settle
+
+_REPLICA = "_fuse_head_replica"
+"""The keyword that tells a `_ModelForward` to run a copy of its model."""
+
+_Mode = Literal["idle", "eager", "traced", "blocked"]
 
 
-def install_hooks(model: Any) -> None:
-    if _before_forward in model._forward_pre_hooks.values():
-        return
-    model.register_forward_pre_hook(_before_forward, with_kwargs=True)
-    # First in line, so that other hooks, FSDP's among them, see only tensors.
-    model.register_forward_hook(_after_forward, prepend=True, always_call=True)
-    _reset(model.get_output_embeddings())
+def install(model: Any) -> None:
+    if _before_forward not in model._forward_pre_hooks.values():
+        model.register_forward_pre_hook(_before_forward, with_kwargs=True)
+        # First in line, so that other hooks, FSDP's among them, see only plain tensors.
+        model.register_forward_hook(_after_forward, prepend=True, always_call=True)
+    if "_fuse_head_is_open" not in model.__dict__ or "forward" not in model.__dict__:
+        model.forward = _ModelForward(model, model.__dict__.get("forward"))
+    head = model.get_output_embeddings()
+    path = next(name for name, module in model.named_modules() if module is head)
+    model._fuse_head_path = tuple(path.split(".")[:-1])
+    model._fuse_head_is_open = False
+    _head_forward(_linear_of(model))
 
 
 class _HeadForward:
@@ -30,58 +51,136 @@ class _HeadForward:
     """
 
     def __init__(self, head: nn.Linear) -> None:
-        self.head = head
-        self.defers = False
+        self.head = weakref.ref(head)  # A cycle would keep the weight until a garbage collection.
+        self.mode: _Mode = "idle"
+        self.is_awaited = False
         self.hook_after_fsdp: RemovableHandle | None = None
-        self.pending: tuple[torch.dtype, Tensor, Tensor | None] | None = None
+        # For recent fused calls, the range of the sequence numbers of their autograd nodes.
+        self.fused_nodes: deque[range] = deque(maxlen=1024)
+        self.first_node = 0
 
-    def start_deferring(self) -> None:
-        self.defers = True
-        if self.head._forward_hooks:  # any but FSDP's would have been an obstacle
-            self.hook_after_fsdp = self.head.register_forward_hook(self._defer_after_fsdp)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"head": self.head()}
 
-    def stop_deferring(self) -> None:
-        if self.defers:
-            if self.hook_after_fsdp is not None:
-                self.hook_after_fsdp.remove()
-            self.defers, self.hook_after_fsdp, self.pending = False, None, None
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _HeadForward.__init__(self, state["head"])
 
-    def __call__(self, input: Tensor) -> Any:
-        if not (self.defers and torch.is_grad_enabled()):
-            return type(self.head).forward(self.head, input)
-        weight, bias = self.head.weight, self.head.bias
-        # A subclass, such as a DTensor or a quantised weight, has a linear of its own.
-        if type(input) is not Tensor or type(weight) not in (Tensor, nn.Parameter):
-            warn_unfused("the head's input or weight is a tensor subclass")
+    def start(self, mode: _Mode) -> None:
+        self.mode = mode
+        self.is_awaited = mode == "eager"
+        if mode == "eager":
+            self.first_node = torch.autograd._get_sequence_nr()
+
+    def stop(self) -> None:
+        if self.mode == "eager":
+            self._remember_nodes()
+        self.mode, self.is_awaited = "idle", False
+
+    @torch._disable_dynamo
+    def _remember_nodes(self) -> None:
+        self.fused_nodes.append(range(self.first_node, torch.autograd._get_sequence_nr()))
+        self._remove_hook()
+
+    def _recomputes_a_fused_call(self) -> bool:
+        """Whether a checkpoint is running the head again, which must then do as it did before."""
+        node = None if torch.compiler.is_compiling() else torch._C._current_autograd_node()
+        return node is not None and any(node._sequence_nr() in nodes for nodes in self.fused_nodes)
+
+    def __call__(self, input: Tensor) -> Tensor:
+        head: Any = self.head()
+        if self.mode == "eager" or self._recomputes_a_fused_call():
+            return self._defer_eagerly(head, input)
+        if self.mode == "traced" and torch.compiler.is_dynamo_compiling():
+            if _are_plain(input, head.weight):
+                return TracedLogits.of_linear(input, head.weight, head.bias)
+        elif self.mode == "traced":
+            return self._defer_eagerly(head, input)
+        logits = type(head).forward(head, input)
+        if self.mode == "idle" and head.training and logits.requires_grad:
+            if not torch.compiler.is_compiling() and head.forward is self:
+                logits.register_hook(_count_training_without_labels)
+        return logits
+
+    # Where the model is not one graph, logits that left a graph would have to be computed.
+    @torch._disable_dynamo
+    def _defer_eagerly(self, head: nn.Linear, input: Tensor) -> Tensor:
+        self.is_awaited = False
+        weight, bias = head.weight, head.bias
+        if not _are_plain(input, weight):
             return F.linear(input, weight, bias)
-        if self.hook_after_fsdp is None:
-            return DeferredLogits.of_linear(input, weight, bias)
+        if torch._C._are_functorch_transforms_active() or _has_forward_ad():
+            count_unfused("a torch.func transform or forward-mode differentiation is active")
+            return F.linear(input, weight, bias)
+        if not head._forward_hooks:  # any but FSDP's would have been an obstacle
+            return LazyLogits.of_linear(input, weight, bias)
         # When this head returns, FSDP may free its parameters, and prepares the backward by hooking
         # the tensors returned. So we keep copies, and show it the hidden states as the output.
-        self.pending = input.dtype, weight.clone(), None if bias is None else bias.clone()
+        copies = input.dtype, weight.clone(), None if bias is None else bias.clone()
+        hook = functools.partial(self._defer_after_fsdp, *copies)
+        self.hook_after_fsdp = head.register_forward_hook(hook)
         return input.clone()
 
-    def _defer_after_fsdp(self, head: nn.Module, arguments: Any, output: Tensor) -> Any:
-        if self.pending is None:
-            return output
-        (dtype, weight, bias), self.pending = self.pending, None
-        logits: Any = DeferredLogits.of_linear(output.to(dtype), weight, bias)
+    @torch._disable_dynamo
+    def _defer_after_fsdp(
+        self, dtype: torch.dtype, weight: Tensor, bias: Tensor | None, *call: Any
+    ) -> Tensor:
+        self._remove_hook()
+        _, _, output = call
+        logits = LazyLogits.of_linear(output.to(dtype), weight, bias)
         return logits if output.dtype == dtype else logits.to(output.dtype)  # FSDP's output_dtype
+
+    def _remove_hook(self) -> None:
+        if self.hook_after_fsdp is not None:
+            self.hook_after_fsdp.remove()
+            self.hook_after_fsdp = None
+
+
+def _has_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def _are_plain(input: Tensor, weight: Tensor) -> bool:
+    """A subclass, such as a DTensor or a quantised weight, has a linear of its own."""
+    are_plain = type(input) is Tensor and type(weight) in (Tensor, nn.Parameter)
+    if not are_plain:
+        count_unfused("the head's input or weight is a tensor subclass")
+    return are_plain
+
+
+def _count_training_without_labels(gradient: Tensor) -> None:
+    count_unfused("the head is trained outside a call of the model with the keyword labels")
+
+
+def _linear_of(model: Any) -> Any:
+    """The module that computes the logits. peft's `modules_to_save` trains a copy of the head."""
+    head = model.get_output_embeddings()
+    if "modules_to_save" not in head._modules:
+        return head
+    names = [] if head.disable_adapters else head.active_adapters
+    if names and all(name in head.modules_to_save for name in names):
+        return head.modules_to_save[names[0]]
+    return head.original_module
+
+
+def _head_forward(head: Any) -> _HeadForward | None:
+    """The `_HeadForward` of a head that runs `nn.Linear.forward`, which gets one if it has none."""
+    forward = head.__dict__.get("forward")
+    if isinstance(forward, _HeadForward) and forward.head() is head:
+        return forward
+    # A DataParallel replica starts with the original's.
+    is_patched = forward is not None and not isinstance(forward, _HeadForward)
+    if is_patched or type(head).forward is not nn.Linear.forward:
+        return None
+    head.forward = _HeadForward(head)
+    return head.forward
 
 
 def _is_from_fsdp(hook: Any) -> bool:
     return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
 
 
-def _is_plain_linear(head: Any) -> bool:
-    patched = "forward" in head.__dict__ and not isinstance(head.forward, _HeadForward)
-    return not patched and type(head).forward is nn.Linear.forward
-
-
-def _obstacle(head: Any) -> str | None:
-    """Why this head must really run, if it must."""
-    if not _is_plain_linear(head):
-        return f"the head, a {type(head).__name__}, does not run torch.nn.Linear's forward"
+def _obstacle(model: Any, head: Any) -> str | None:
+    """Why this linear head must really run, if it must."""
     everywhere = nn.modules.module
     if (
         not all(_is_from_fsdp(hook) for hook in head._forward_hooks.values())
@@ -92,45 +191,137 @@ def _obstacle(head: Any) -> str | None:
         or everywhere._global_backward_pre_hooks
     ):
         return "a hook waits for the head's output or its gradient"
+    holders = [model]
+    for name in model.__dict__.get("_fuse_head_path", ()):
+        holders.append(getattr(holders[-1], name))
+    if model.get_output_embeddings() is not head:
+        holders.append(model.get_output_embeddings())
+    for holder in holders[1:]:
+        if any(hook is not _after_forward for hook in holder._forward_hooks.values()):
+            return "a module around the head has a hook, which may free the head's weight"
     return None
 
 
-def _reset(head: Any) -> None:
-    """Leaves a plain linear head with a `_HeadForward` of its own that does not defer."""
-    # A DataParallel replica starts with the original's.
-    if isinstance(head.forward, _HeadForward) and head.forward.head is head:
-        head.forward.stop_deferring()
-    elif _is_plain_linear(head):
-        head.forward = _HeadForward(head)
+def _open(model: Any, keywords: dict[str, Any], obstacle: str | None = None) -> None:
+    """Starts a call of the model, or starts it anew closer to the model's own `forward`."""
+    head = _linear_of(model)
+    forward = _head_forward(head)
+    if not (model.training and torch.is_grad_enabled() and keywords.get("labels") is not None):
+        return
+    if forward is None:
+        obstacle = f"the head, a {type(head).__name__}, does not run torch.nn.Linear's forward"
+    obstacle = obstacle or _obstacle(model, head)
+    is_counted = _is_open(model) and (forward is None or forward.mode == "blocked")
+    if obstacle is not None and not is_counted:
+        count_unfused(obstacle)
+    model._fuse_head_is_open = True
+    if forward is not None:
+        is_traced = torch.compiler.is_compiling()
+        forward.start("blocked" if obstacle else "traced" if is_traced else "eager")
 
 
-def _before_forward(model: Any, arguments: Any, keywords: dict[str, Any]) -> None:
-    head = model.get_output_embeddings()
-    _reset(head)  # it may be new, and KeyboardInterrupt skips even a hook that is "always called"
-    if model.training and torch.is_grad_enabled() and keywords.get("labels") is not None:
-        obstacle = _obstacle(head)
-        if obstacle is None:
-            head.forward.start_deferring()
-        else:
-            warn_unfused(obstacle)
+def _is_open(model: Any) -> bool:
+    return getattr(model, "_fuse_head_is_open", False)
 
 
-def _after_forward(model: Any, arguments: Any, output: Any) -> Any:
-    _reset(model.get_output_embeddings())
+def _close(model: Any, output: Any) -> Any:
+    """Ends the call, if one is open. The output of a call that failed is None."""
+    if not _is_open(model):
+        return output
+    model._fuse_head_is_open = False
+    forward = _head_forward(_linear_of(model))
+    if forward is not None:
+        missed_the_head = forward.is_awaited and output is not None
+        forward.stop()
+        if missed_the_head:
+            reason = "the model's forward never calls its head"
+            cure = "for TRL's trainers, call flashloss.integrations.trl.enable() instead"
+            count_fallback("fuse_head", reason, f"fuse_head does nothing, because {reason}; {cure}")
     return _settle(output)
 
 
 def _settle(output: Any) -> Any:
-    """Replaces deferred logits by real ones, or by None if the loss did without them."""
     if isinstance(output, DeferredLogits):
-        if output.gave_loss and not output.is_computed:
-            return None
-        return output.compute()
+        return settle(output)
     if type(output) in (tuple, list):
         return type(output)([_settle(item) for item in output])
     if isinstance(output, dict):
         for key, value in list(output.items()):
-            settled = _settle(value)
-            if settled is not value:
-                output[key] = settled
+            if isinstance(value, (DeferredLogits, tuple, list, dict)):
+                output[key] = _settle(value)
     return output
+
+
+def _before_forward(model: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
+    _close(model, None)  # KeyboardInterrupt skips even a hook that is "always called"
+    forward = model.__dict__.get("forward")
+    if not isinstance(forward, _ModelForward):
+        _open(model, keywords)
+    elif forward.model() is not model:  # a DataParallel replica, or a shallow copy
+        return arguments, keywords | {_REPLICA: model}
+    return None
+
+
+def _after_forward(model: Any, arguments: Any, output: Any) -> Any:
+    return _close(model, output)
+
+
+_UNTRACED = torch._disable_dynamo(_open), torch._disable_dynamo(_close)
+
+
+def _wrap(model_type: Any, patched: Callable[..., Any] | None) -> Callable[..., Any]:
+    """The function behind a fused model's `forward`. `patched` is the one that it already had."""
+    obstacle = None
+    if hasattr(patched, "_torchdynamo_orig_callable"):
+        obstacle = "the model's forward was compiled before fuse_head, and not after it"
+
+    def forward(model: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        # If a graph break keeps this frame from being traced, Dynamo must not trace these either.
+        start, stop = (_open, _close) if torch.compiler.is_compiling() else _UNTRACED
+        start(model, keywords, obstacle)
+        try:
+            if patched is None:
+                output = type(model).forward(model, *arguments, **keywords)
+            else:
+                output = patched(*arguments, **keywords)
+        except BaseException:
+            stop(model, None)
+            raise
+        return stop(model, output)
+
+    return functools.wraps(model_type.forward)(forward)
+
+
+class _ModelForward:
+    """A model's `forward`: a bound method, but for holding its model weakly and being picklable."""
+
+    def __init__(self, model: Any, patched: Callable[..., Any] | None) -> None:
+        self.model = weakref.ref(model)
+        self.patched = patched
+        self.__func__ = _wrap(type(model), patched)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.__self__, self.patched
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _ModelForward.__init__(self, *state)
+
+    @property
+    def __self__(self) -> Any:
+        model = self.model()
+        if model is None:
+            raise ReferenceError("the fused model of this forward is gone; keep a reference to it")
+        return model
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.patched or MethodType(self.__func__, self.__self__))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__", "__code__", "__annotations__"):
+            raise AttributeError(name)
+        return getattr(self.__func__, name)
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        model = keywords.pop(_REPLICA) if _REPLICA in keywords else self.__self__
+        return self.__func__(model, *arguments, **keywords)

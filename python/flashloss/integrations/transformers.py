@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._functional import cross_entropy
-from ._deferred_logits import DeferredLogits
-from ._fused_head import install_hooks
+from ._deferred_logits import DeferredLogits, deferred_cross_entropy
+from ._fused_head import install
 
 __all__ = ["causal_lm_loss", "fuse_head"]
 
@@ -54,7 +54,7 @@ def causal_lm_loss(
     if isinstance(divisor, Tensor):
         divisor = divisor.to(logits.device).reshape(())  # DataParallel makes it 1-D
     if isinstance(logits, DeferredLogits):
-        return logits.cross_entropy(target, ignore_index=ignore_index, normalizer=divisor)
+        return deferred_cross_entropy(logits, target, ignore_index=ignore_index, normalizer=divisor)
     return cross_entropy(logits, target, dim=-1, ignore_index=ignore_index, normalizer=divisor)
 
 
@@ -75,15 +75,15 @@ def fuse_head(model: _Model) -> _Model:
         module
         for module in model.modules()
         if isinstance(module, PreTrainedModel)
-        and module.get_output_embeddings() in module.children()
+        and module.get_output_embeddings() in module.modules()
     ]
     if not owners:
         raise ValueError(
-            "fuse_head needs a transformers model whose get_output_embeddings() is a direct child "
-            f"of it, and {type(model).__name__} holds none"
+            "fuse_head needs a transformers model whose get_output_embeddings() gives its head, "
+            f"and {type(model).__name__} holds none"
         )
     for owner in owners:
         if owner.loss_function is ForCausalLMLoss:
             owner.loss_function = causal_lm_loss
-        install_hooks(owner)
+        install(owner)
     return model

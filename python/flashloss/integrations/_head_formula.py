@@ -1,0 +1,82 @@
+"""Logits described by the operands and options from which `linear_cross_entropy` makes them."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._folding import Bias, Cast, Reshape, Scale, Scaling, Select, Slice, Step, Tanh, is_whole
+from .._functional import linear_cross_entropy
+
+
+def _as_of_now(operand: Tensor) -> Tensor:
+    """An alias that gets a gradient if the operand does now, whatever is done to that later."""
+    return operand[...] if operand.requires_grad and torch.is_grad_enabled() else operand.detach()
+
+
+class Formula(NamedTuple):
+    """`scaling` of `F.linear(hidden, weight, bias)`."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    autocast_dtype: torch.dtype | None
+    """The type in which autocast ran the head, if it did."""
+    scaling: Scaling = Scaling()
+
+    @staticmethod
+    def of_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> "Formula":
+        device_type = hidden.device.type
+        casts = torch.is_autocast_enabled(device_type) and hidden.dtype != torch.float64
+        return Formula(
+            _as_of_now(hidden),
+            _as_of_now(weight),
+            None if bias is None else _as_of_now(bias),
+            torch.get_autocast_dtype(device_type) if casts else None,
+        )
+
+    def then(self, step: Step) -> "Formula | None":
+        """The formula of these logits after `step`, if they have one."""
+        hidden, weight, bias, autocast_dtype, scaling = self
+        if isinstance(step, (Scale, Tanh)):
+            folded = scaling.then(step)
+            if folded is None:
+                return None
+            scaling = folded
+        elif isinstance(step, Reshape):
+            hidden = hidden.reshape(*step.tokens, hidden.shape[-1])
+        elif isinstance(step, Select):
+            hidden = hidden[step.mask]
+        elif isinstance(step, Slice):
+            hidden = hidden[step.tokens]
+            if not is_whole(step.classes):
+                weight, bias = weight[step.classes], None if bias is None else bias[step.classes]
+        elif isinstance(step, Bias):
+            is_unscaled = scaling.scale == 1 and scaling.cap is None
+            fits = (hidden.dtype,) if autocast_dtype is None else (autocast_dtype, torch.float32)
+            if not is_unscaled or step.values.dtype not in fits:
+                return None
+            values = _as_of_now(step.values).reshape(-1)
+            bias = values if bias is None else bias + values
+        else:
+            assert isinstance(step, Cast)
+        return Formula(hidden, weight, bias, autocast_dtype, scaling)
+
+    def _autocast(self) -> torch.autocast:
+        """Autocast as the head saw it."""
+        dtype = self.autocast_dtype
+        return torch.autocast(self.hidden.device.type, dtype, enabled=dtype is not None)
+
+    def cross_entropy(self, target: Tensor, **options: Any) -> Any:
+        options |= self.scaling.options()
+        with self._autocast():
+            return linear_cross_entropy(
+                self.hidden, self.weight, target, linear_bias=self.bias, **options
+            )
+
+    def logits(self, dtype: torch.dtype) -> Tensor:
+        with self._autocast():
+            logits = F.linear(self.hidden, self.weight, self.bias)
+        scaled = logits.to(dtype) * self.scaling.scale
+        return scaled if self.scaling.cap is None else scaled.tanh() * self.scaling.cap

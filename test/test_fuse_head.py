@@ -1,0 +1,277 @@
+"""fuse_head with the ways in which a model is called, copied, wrapped and changed."""
+
+import copy
+import gc
+import inspect
+import pickle
+import sys
+import types
+import weakref
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import flashloss
+from flashloss.integrations.transformers import fuse_head
+from language_models import (
+    VOCABULARY,
+    assert_fused,
+    assert_unfused,
+    compare_step,
+    fused_copy,
+    make_batch,
+    make_model,
+    transformers,
+    with_causal_lm_loss,
+)
+
+pytestmark = pytest.mark.filterwarnings("error:fuse_head")
+
+
+def test_accelerates_mixed_precision_stays_fused():
+    operations = pytest.importorskip("accelerate.utils")
+    stock = make_model()
+    model = fused_copy(stock)
+    model.forward = operations.convert_outputs_to_fp32(model.forward)
+    assert_fused(model, stock, make_batch(), dtype=torch.bfloat16, autocast=True)
+
+
+def test_other_calls_get_logits(device):
+    stock, batch = make_model("gemma2", device), make_batch(device)
+    model, tokens = fused_copy(stock), batch["input_ids"]
+    expected = stock(tokens).logits
+    assert_fused(model, stock, batch)
+    assert torch.equal(model(tokens).logits, expected)
+    with torch.no_grad():
+        assert torch.equal(model(**batch).logits, stock(**batch).logits)
+    ours, theirs = compare_step(model.eval(), stock.eval(), batch)
+    assert torch.equal(ours.logits, theirs.logits)
+    options = {"max_new_tokens": 3, "do_sample": False}
+    assert torch.equal(model.generate(tokens, **options), stock.generate(tokens, **options))
+
+
+def test_outputs_keep_their_positions():
+    stock, batch = make_model(), make_batch() | {"output_hidden_states": True}
+    model = fused_copy(stock)
+    for return_dict in (True, False):
+        ours, theirs = compare_step(model, stock, batch | {"return_dict": return_dict})
+        assert ours[1] is None and len(ours) == len(theirs)
+        assert torch.equal(ours[2][-1], theirs[2][-1])
+
+
+def test_frozen_head_and_gradient_checkpointing():
+    stock = make_model()
+    stock.lm_head.requires_grad_(False)
+    model, batch = fused_copy(stock), make_batch()
+    assert_fused(model, stock, batch)
+    assert_fused(model, stock, batch, run=partial(checkpoint, model, use_reentrant=False))
+
+
+def test_copies_are_fused_and_checkpoints_are_plain(tmp_path):
+    stock, batch = make_model("gpt2"), make_batch()
+    model = fuse_head(fused_copy(stock))  # twice is once
+    assert_fused(model, stock, batch)
+    model.save_pretrained(tmp_path)
+    twins = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    torch.nn.init.zeros_(model.lm_head.weight)
+    for twin in twins:
+        assert_fused(twin, stock, batch)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert type(loaded) is type(stock)
+    torch.testing.assert_close(loaded.state_dict(), stock.state_dict(), rtol=0, atol=0)
+
+
+def test_data_parallel_replica_uses_its_own_head():
+    stock, batch = make_model(), make_batch()
+    replica = fused_copy(stock)._replicate_for_data_parallel()
+    replica.lm_head = replica.lm_head._replicate_for_data_parallel()
+    replica.lm_head.weight = 2 * stock.lm_head.weight
+    replica.lm_head.bias = None
+    tokens = batch["input_ids"]
+    assert torch.equal(replica(tokens).logits, 2 * stock(tokens).logits)
+    assert replica(**batch).logits is None
+
+
+def test_head_may_be_replaced_afterwards():
+    stock = make_model()
+    model = fused_copy(stock)
+    stock.lm_head = torch.nn.Linear(32, VOCABULARY)
+    model.lm_head = copy.deepcopy(stock.lm_head)
+    assert_fused(model, stock, make_batch())
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_interrupted_step_leaves_nothing_behind(error):
+    def interrupt(*_):
+        raise error
+
+    stock, batch = make_model(), make_batch()
+    model = fused_copy(stock)
+    with model.model.register_forward_hook(interrupt), pytest.raises(error):
+        model(**batch)
+    assert torch.equal(model(batch["input_ids"]).logits, stock(batch["input_ids"]).logits)
+    assert_fused(model, stock, batch)
+
+
+def test_heads_with_arithmetic_of_their_own_are_right_unfused():
+    class Doubling(torch.nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, function, types, arguments=(), keywords=None):
+            with torch._C.DisableTorchFunctionSubclass():
+                result = function(*arguments, **keywords or {})
+                return 2 * result if function is F.linear else result
+
+    stock, batch = make_model(), make_batch()
+    model = fused_copy(stock)
+    heads = model.lm_head, stock.lm_head
+    for head in heads:
+        head.weight = Doubling(head.weight.detach())
+    assert_unfused(model, stock, batch, "tensor subclass")
+    for head in heads:
+        head.forward = partial(lambda forward, input: forward(input).sin(), head.forward)
+    assert_unfused(model, stock, batch, "does not run torch.nn.Linear's forward")
+
+
+def test_hooks_on_the_head_take_effect():
+    stock, batch = make_model(), make_batch()
+    model = fused_copy(stock)
+    heads = model.lm_head, stock.lm_head
+    for head in heads:
+        head.register_forward_pre_hook(lambda _, arguments: arguments[0] * 2)
+    assert_fused(model, stock, batch)
+    for register, hook in [
+        (torch.nn.Module.register_forward_hook, lambda _, __, output: output.relu()),
+        (torch.nn.Module.register_full_backward_hook, lambda _, inputs, __: (inputs[0] * 3,)),
+    ]:
+        with register(heads[0], hook), register(heads[1], hook):
+            assert_unfused(model, stock, batch, "a hook")
+
+
+@pytest.mark.parametrize("fuse_first", [True, False])
+@pytest.mark.parametrize("adapted", ["q_proj", "lm_head"])
+def test_adapters(adapted, fuse_first):
+    peft = pytest.importorskip("peft")
+
+    def adapt(model):
+        torch.manual_seed(1)
+        options = {"task_type": "CAUSAL_LM", "init_lora_weights": False}
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules=[adapted], **options))
+
+    base = make_model()
+    stock = adapt(copy.deepcopy(base))
+    model = adapt(fuse_head(base)) if fuse_first else fuse_head(adapt(base))
+    if adapted == "lm_head":
+        assert_unfused(model, stock, make_batch(), "does not run torch.nn.Linear's forward")
+    else:
+        assert_fused(model, stock, make_batch())
+
+
+def test_model_without_a_head_is_refused():
+    for model in (make_model().model, torch.nn.Linear(2, 2)):
+        with pytest.raises(ValueError, match="get_output_embeddings"):
+            fuse_head(model)
+
+
+@pytest.mark.parametrize("fuse_first", [True, False])
+@pytest.mark.parametrize("calls_forward", [False, True])
+def test_adapters_with_a_head_to_save(fuse_first, calls_forward, monkeypatch):
+    peft = pytest.importorskip("peft")
+    if calls_forward:  # as peft did before 0.21
+        tuner = peft.tuners.tuners_utils.BaseTuner
+        monkeypatch.setattr(tuner, "forward", lambda self, **batch: self.model.forward(**batch))
+
+    def adapt(model):
+        torch.manual_seed(1)
+        options = {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}
+        config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **options)
+        model = peft.get_peft_model(model, config)
+        torch.nn.init.normal_(model.get_output_embeddings().modules_to_save["default"].weight)
+        return model
+
+    base = make_model()
+    stock = adapt(copy.deepcopy(base))
+    model = adapt(fuse_head(base)) if fuse_first else fuse_head(adapt(base))
+    assert_fused(model, stock, make_batch())
+
+
+def test_forward_is_fused_and_keeps_its_signature():
+    stock = make_model()
+    model = fused_copy(stock)
+    assert_fused(model, stock, make_batch(), run=model.forward)
+    assert inspect.signature(model.forward) == inspect.signature(stock.forward)
+
+
+def test_forward_may_be_replaced_or_unwrapped_afterwards():
+    accelerate = pytest.importorskip("accelerate")
+    stock = make_model()
+    model = fused_copy(stock)
+    # What Accelerator.prepare does for mixed precision, without its process-wide state.
+    model._original_forward = model.forward
+    wrapped = torch.autocast("cpu", enabled=False)(model.forward.__func__)
+    model.forward = types.MethodType(wrapped, model)
+    assert_fused(model, stock, make_batch())
+    accelerate.utils.extract_model_from_parallel(model, keep_fp32_wrapper=False)
+    assert_fused(model, stock, make_batch())
+
+
+def test_calls_that_miss_the_head_or_the_labels_are_counted_and_warn_once():
+    def without_the_head(input_ids, labels):
+        return (model.model(input_ids)[0].sum(),)
+
+    model, batch = fuse_head(make_model()), make_batch()
+    flashloss.reset_stats()
+    with pytest.warns(UserWarning, match="fuse_head") as caught:
+        for _ in range(2):
+            model(batch["input_ids"]).logits.sum().backward()
+        model.forward = without_the_head
+        for _ in range(2):
+            model(**batch)
+    fallbacks = flashloss.stats()["fuse_head"]["fallbacks"]
+    assert len(caught) == 2 and list(fallbacks.values()) == [2, 2]
+    assert "keyword labels" in str(caught[0].message) and "never calls" in str(caught[1].message)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_step_and_a_model_are_freed_without_the_collector(backward):
+    model, hidden = fuse_head(make_model("gemma2")), []
+    model(**make_batch())  # Imports on first use leave cycles of their own.
+    model.lm_head.register_forward_pre_hook(
+        lambda _, arguments: hidden.append(weakref.ref(arguments[0].untyped_storage()))
+    )
+    weight = weakref.ref(model.lm_head.weight)
+    gc.disable()
+    try:
+        loss = model(**make_batch()).loss
+        if backward:
+            loss.backward()
+            assert hidden[0]() is None
+        del loss, model
+        assert hidden[0]() is None and weight() is None
+    finally:
+        gc.enable()
+
+
+def pickled_by_the_first_release(model, monkeypatch):
+    """That release's pickle: two hooks, and the state of the head's forward, by these names."""
+    released = types.ModuleType("flashloss.integrations._fused_head")
+    source = "class _HeadForward: ...\ndef _before_forward(): ...\ndef _after_forward(): ..."
+    exec(source, vars(released))
+    model = with_causal_lm_loss(model)
+    model.register_forward_pre_hook(released._before_forward, with_kwargs=True)
+    model.register_forward_hook(released._after_forward, prepend=True, always_call=True)
+    model.lm_head.forward = forward = released._HeadForward()
+    vars(forward).update(head=model.lm_head, defers=False, hook_after_fsdp=None, pending=None)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, released.__name__, released)
+        return pickle.dumps(model)
+
+
+def test_model_pickled_by_the_first_release_is_fused(monkeypatch):
+    stock, batch = make_model("gemma2"), make_batch()
+    model = pickle.loads(pickled_by_the_first_release(stock, monkeypatch))
+    assert_fused(model, stock, batch)
+    assert_fused(copy.deepcopy(model), stock, batch)
+    assert_fused(fuse_head(model), stock, batch, run=model.forward)
