@@ -29,8 +29,8 @@ file(GLOB_RECURSE operator_sources CONFIGURE_DEPENDS
      native/ops/*.cpp native/autograd/*.cpp native/override/*.cpp)
 file(GLOB generated_operator_sources ${generated}/*.cpp)
 add_host_objects(operators ${operator_sources} ${generated_operator_sources})
-target_precompile_headers(operators PRIVATE
-    <ATen/ATen.h> <ATen/TensorIterator.h> <torch/csrc/autograd/custom_function.h> <torch/library.h>)
+# Only this header: a larger set slows every file by more than it saves the few that need it.
+target_precompile_headers(operators PRIVATE <ATen/ATen.h>)
 
 file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS native/cpu/*.cpp ${generated}/cpu/*.cpp)
 # The linker keeps the first copy of an inline function, so the most portable objects go first.
@@ -42,12 +42,11 @@ endforeach()
 target_link_libraries(flashloss_cpu PUBLIC ${TORCH_CPU_LIBRARIES})
 install(TARGETS flashloss_cpu DESTINATION flashloss/lib)
 
-# The CUDA library: launchers that know ATen, over kernels that do not.
+# The CUDA library: a launcher that knows ATen, over kernels that do not.
 if(NVCC)
   include(DeviceCode)
   file(GLOB_RECURSE launcher_sources CONFIGURE_DEPENDS native/cuda/*.cpp ${generated}/cuda/*.cpp)
   add_host_objects(cuda_launchers ${launcher_sources})
-  target_precompile_headers(cuda_launchers REUSE_FROM operators)
   target_include_directories(cuda_launchers SYSTEM PRIVATE
       ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${TORCH_CUDA_INCLUDE_DIRS})
 

@@ -7,7 +7,7 @@
   arguments: >-
     int ignore_index=-100, str reduction="mean", float label_smoothing=0.0, float logit_scale=1.0,
     float? softcap=None, float temperature=1.0, float z_loss=0.0, Tensor? sample_weight=None,
-    Tensor? normalizer=None
+    Tensor? normalizer=None, Tensor? learned_scale=None, Tensor? learned_temperature=None
 
 - group: CrossEntropyProblem
   arguments: >-
@@ -105,19 +105,27 @@
     CompositeImplicitAutograd: autograd::sharded_cross_entropy
 
 - func: >-
-    _cross_entropy_forward($CrossEntropyProblem problem, $Shard shard, bool stats=False)
+    _cross_entropy_forward(bool saves_summaries, $CrossEntropyProblem problem, $Shard shard,
+    bool stats=False)
     -> (Tensor loss, Tensor logprob, Tensor lse, Tensor entropy, Tensor argmax, Tensor summaries,
-    Tensor plan)
+    Tensor divisor)
   dispatch:
     CPU, CUDA, Meta: ops::traced_cross_entropy_forward
     Autograd: not_implemented
 
 - func: >-
-    _cross_entropy_backward($CrossEntropyUpstream upstream, Tensor plan, bool[2] needed,
-    $CrossEntropyProblem problem, $Shard shard) -> (Tensor grad_input, Tensor grad_target)
+    _cross_entropy_backward($CrossEntropyUpstream upstream, Tensor? divisor, bool[3] needed,
+    $CrossEntropyProblem problem, $Shard shard)
+    -> (Tensor grad_input, Tensor grad_target, Tensor grad_scaling)
   dispatch:
     CPU, CUDA, Meta: ops::traced_cross_entropy_backward
     Autograd: not_implemented
+
+- func: >-
+    _describe_row_kernel(int classes, int element_bytes, bool contiguous, bool samples_adjacent,
+    bool has_clusters) -> str
+  dispatch:
+    CompositeImplicitAutograd: ops::describe_row_kernel
 
 # At the backend key alone, this composite op would lose its gradient; at Autograd alone, it would
 # be skipped under inference_mode; at both, export would stop decomposing it.

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from flashloss._kernel_choice import stretches
 from reference import POINTWISE_LOSSES
 
-KIB = 1024
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 REDUCTIONS = ("none", "mean", "sum")
 LAYOUTS = ("contiguous", "offset", "padded", "sliced", "strided", "transposed", "channels_last")
@@ -116,27 +116,39 @@ class Path(NamedTuple):
         return logits, labels_for(logits)
 
 
+def start_of(kernel, stretch=0, layout="contiguous"):
+    """The float32 class count just below one of the stretches that `kernel` takes."""
+    return [each.first - 1 for each in stretches(4, layout) if each.kernel == kernel][stretch]
+
+
+def reaching(rows, kernel, stretch=0, layout="contiguous"):
+    """Rows with an odd number of classes, whose bytes lead to `kernel` in every dtype."""
+    return Path(rows, 4 * start_of(kernel, stretch, layout), 1, layout)
+
+
+HELD_CLASSES, LOOPED_CLASSES = start_of("held tiles", 1) + 3, start_of("tiles") + 3
+
 # One for each way through native/cuda/cross_entropy.cpp.
 PATHS = {
-    "tile-by-rows": Path(259, 0, 7),
-    "tile-by-planes": Path(264, 0, 7, "transposed"),
-    "tile-scattered": Path(131, 0, 7, "strided"),
-    "tile-loops-by-rows": Path(131, 0, 27),
-    "tile-loops-by-planes": Path(136, 0, 27, "transposed"),
+    "tile-by-rows": Path(259, 0, HELD_CLASSES),
+    "tile-by-planes": Path(264, 0, HELD_CLASSES, "transposed"),
+    "tile-scattered": Path(131, 0, HELD_CLASSES, "strided"),
+    "tile-loops-by-rows": Path(131, 0, LOOPED_CLASSES),
+    "tile-loops-by-planes": Path(136, 0, LOOPED_CLASSES, "transposed"),
     "whole-packs": Path(131, 48, 0),
-    "team": Path(19, 2 * KIB, 1),
-    "block": Path(4, 17 * KIB, 1),
-    "cluster": Path(3, 129 * KIB, 1),
-    "wide-cluster": Path(3, 900 * KIB, 1),
-    "streamed": Path(3, 2200 * KIB, 1),
-    "adjacent-samples": Path(35, 0, 201, "transposed"),
-    "adjacent-slices": Path(5, 0, 4099, "transposed"),
-    "strided": Path(5, 0, 1001, "strided"),
-    "strided-slices": Path(3, 65 * KIB, 1, "strided"),
+    "team": reaching(19, "warp", -1),
+    "block": reaching(4, "block", -1),
+    "cluster": reaching(3, "cluster", 1),
+    "wide-cluster": reaching(3, "wide cluster"),
+    "streamed": reaching(3, "many slices"),
+    "adjacent-samples": reaching(35, "warp", 0, "transposed"),
+    "adjacent-slices": Path(5, 0, start_of("slices", 1, "transposed") + 3, "transposed"),
+    "strided": reaching(5, "warp", -1, "strided"),
+    "strided-slices": reaching(3, "slices", 0, "strided"),
 }
 
 # Longer rows reach nothing new on a CPU, where their reference is slow.
-LONGEST_CPU_ROW_BYTES = 130 * KIB
+LONGEST_CPU_ROW_BYTES = PATHS["cluster"].row_bytes
 
 
 def over_paths(paths):
@@ -145,7 +157,7 @@ def over_paths(paths):
         pytest.param(device, path, id=f"{device}-{name}")
         for device in ("cpu", "cuda")
         for name, path in paths.items()
-        if device == "cuda" or path.row_bytes <= LONGEST_CPU_ROW_BYTES
+        if device == "cuda" or max(path.row_bytes, 4 * path.extra) <= LONGEST_CPU_ROW_BYTES
     ]
     return pytest.mark.parametrize(("device", "path"), cases, indirect=["device"])
 

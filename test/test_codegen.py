@@ -87,9 +87,9 @@ struct Options {
   at::Tensor weight{};
   template <class Self, class Visit>
   static void for_each_member(Self& self, Visit&& visit) {
-    visit(self.reduction);
-    visit(self.cap);
-    visit(self.weight);
+    visit("reduction", self.reduction);
+    visit("cap", self.cap);
+    visit("weight", self.weight);
   }
 };
 struct Problem {
@@ -97,10 +97,10 @@ struct Problem {
   Options options;
   template <class Self, class Visit>
   static void for_each_member(Self& self, Visit&& visit) {
-    visit(self.input);
-    visit(self.options.reduction);
-    visit(self.options.cap);
-    visit(self.options.weight);
+    visit("input", self.input);
+    visit("reduction", self.options.reduction);
+    visit("cap", self.options.cap);
+    visit("weight", self.options.weight);
   }
 };
 namespace autograd { at::Tensor toy(const Problem & problem, bool fast); }
@@ -127,10 +127,15 @@ namespace flashloss {
 static std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
   return tensor.defined() ? std::optional(tensor) : std::nullopt;
 }
+static void require_tensor(const char* name, const at::Tensor& tensor) {
+  TORCH_CHECK_TYPE(tensor.defined(), "flashloss: ", name, " must be a tensor, not None");
+}
 static at::Tensor toy_to_autograd_toy(const at::Tensor & input, ::std::string_view reduction, ::std::optional<double> cap, const ::std::optional<at::Tensor> & weight, bool fast) {
+  require_tensor("input", input);
   return autograd::toy(Problem{input, Options{std::string(reduction), cap, weight.value_or(at::Tensor())}}, fast);
 }
 static ::std::tuple<at::Tensor,at::Tensor> _toy_forward_to_ops_toy_forward(const at::Tensor & input, ::std::string_view reduction, ::std::optional<double> cap, const ::std::optional<at::Tensor> & weight) {
+  require_tensor("input", input);
   return ops::toy_forward(Problem{input, Options{std::string(reduction), cap, weight.value_or(at::Tensor())}});
 }
 ::std::tuple<at::Tensor,at::Tensor> dispatch::_toy_forward(const Problem & problem) {
@@ -140,9 +145,12 @@ static ::std::tuple<at::Tensor,at::Tensor> _toy_forward_to_ops_toy_forward(const
   return op.call(problem.input, problem.options.reduction, problem.options.cap, if_defined(problem.options.weight));
 }
 static std::string toy__to_ops_toy_(at::Tensor & input) {
+  require_tensor("input", input);
   return ops::toy_(input);
 }
 static at::Tensor hinge_to_autograd_pointwise_loss(const at::Tensor & input, const at::Tensor & target, ::std::string_view reduction) {
+  require_tensor("input", input);
+  require_tensor("target", target);
   return autograd::pointwise_loss(PointwiseProblem{"hinge", input, target, {}, {}, std::string(reduction)});
 }
 TORCH_LIBRARY(flashloss, m) {
@@ -221,8 +229,8 @@ namespace cuda { void gpu_only(const core::ToyCall& call); }
 #include "generated/DeviceKernels.h"
 
 namespace flashloss {
-DeviceKernel<core::ToyCall> kernels::everywhere{FLASHLOSS_BEST_CPU_KERNEL(everywhere)};
-DeviceKernel<core::ToyCall> kernels::gpu_only{nullptr};
+DeviceKernel<core::ToyCall> kernels::everywhere{"everywhere", FLASHLOSS_BEST_CPU_KERNEL(everywhere)};
+DeviceKernel<core::ToyCall> kernels::gpu_only{"gpu_only", nullptr};
 }  // namespace flashloss
 ==== cuda/RegisterCudaKernels.cpp
 // Generated from codegen.yaml. Do not edit.

@@ -6,10 +6,11 @@ import torch
 import flashloss
 import reference
 from comparison import assert_all_close, assert_close, assert_same_bits, noting, peak_bytes
+from flashloss._kernel_choice import stretches
 from problems import (
     DTYPES,
-    KIB,
     LAYOUTS,
+    LOOPED_CLASSES,
     PATHS,
     Path,
     all_options,
@@ -23,25 +24,42 @@ from problems import (
     normal,
     over_paths,
     probabilities_for,
+    reaching,
+    start_of,
     uniform,
 )
 from routes import STATS, check, every_route, run, through
 
-# The sizes of a row at which native/cuda/kernels/tuning.h changes the team, the kernel, the number
-# of slices or the size of the cluster.
-TEAM_BYTES = (16, 256, 320, 512, KIB, 2 * KIB, 4 * KIB, 8 * KIB)
-SLICE_BYTES = tuple(size * KIB for size in (12, 16, 64, 128, 256, 512, 768, 1024, 1536, 2048))
+
+def changes(element_bytes, layout):
+    """The class counts after which the team, the kernel or the number of slices changes."""
+    return {
+        stretch.first - 1
+        for has_clusters in (True, False)
+        for stretch in stretches(element_bytes, layout, has_clusters)[1:]
+    }
+
+
+MANY_SLICES = PATHS["streamed"].row_bytes
+MANY_ADJACENT_SLICES = start_of("many slices", 0, "transposed")
 THRESHOLDS = {
-    f"{row_bytes}B{extra:+}": Path(37 if row_bytes in TEAM_BYTES else 3, row_bytes, extra)
-    for row_bytes in TEAM_BYTES + SLICE_BYTES
+    f"{row_bytes}B{extra:+}": Path(
+        37 if row_bytes < PATHS["block"].row_bytes else 3, row_bytes, extra
+    )
+    for row_bytes in sorted(4 * classes for classes in changes(4, "contiguous"))
+    if row_bytes <= MANY_SLICES
     for extra in (-1, 0, 1)
 } | {
-    f"adjacent-{classes}": Path(33, 0, classes, "transposed")
-    for classes in (40, 41, 80, 81, 160, 161, 2048, 2049)
+    f"adjacent-{classes + extra}": Path(
+        33 if classes < MANY_ADJACENT_SLICES else 3, 0, classes + extra, "transposed"
+    )
+    for classes in sorted(set().union(*(changes(size, "transposed") for size in (2, 4, 8))))
+    if LOOPED_CLASSES < classes <= MANY_ADJACENT_SLICES
+    for extra in (0, 1)
 }
 
 
-@over_paths(THRESHOLDS | {"adjacent-many-slices": Path(3, 264 * KIB, 1, "transposed")})
+@over_paths(THRESHOLDS)
 @every_dtype
 def test_both_sides_of_every_threshold(device, path, dtype):
     x, target = path.problem(dtype, device)
@@ -52,7 +70,7 @@ def test_both_sides_of_every_threshold(device, path, dtype):
 @every_narrow_dtype
 def test_every_small_class_count(device, layout, dtype):
     """Short rows have a kernel for every few counts."""
-    for classes in range(1, 27):
+    for classes in range(1, LOOPED_CLASSES):
         x, target = Path(264, 0, classes, layout).problem(dtype, device)
         check("cross_entropy", x, target, routes=["direct"])
 
@@ -225,9 +243,9 @@ def test_no_samples(device, shape, reduction):
         Path(300_001, 32, 0),
         Path(20_001, 0, 201),
         Path(40_001, 0, 161, "transposed"),
-        Path(1201, 17 * KIB, 1),
-        Path(301, 65 * KIB, 1),
-        Path(1, 17 * KIB * KIB, 1),
+        reaching(1201, "block", -1),
+        reaching(301, "cluster"),
+        Path(1, 2 * 4 * start_of("many slices", -1), 1),
     ],
     ids=str,
 )

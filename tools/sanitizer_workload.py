@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 import flashloss
+from flashloss._kernel_choice import Layout, first_of_each_kernel, stretches
 
 DEVICE = sys.argv[1] if len(sys.argv) > 1 else "cuda"
-KIB = 1024
+TYPED_KERNELS = ("tiles", "warp", "warps", "block", "cluster")  # the others run in one dtype
 ops = torch.ops.flashloss
 
 
@@ -55,15 +56,16 @@ def step(loss: Callable[..., Any], input: Tensor, target: Tensor, **options: Any
 def cross_entropy(dtype: torch.dtype) -> None:
     size = dtype.itemsize
     wide = torch.promote_types(dtype, torch.float32)
-    shapes = [
-        (131, 27, "contiguous"),  # tiles by rows
-        (136, 27, "transposed"),  # tiles by planes
-        (5, 16, "contiguous"),  # teams within a warp
-        (5, 8 * KIB // size + 1, "contiguous"),  # teams of several warps
-        (5, 333, "strided"),
-        (3, 2049, "transposed"),  # teams across warps, in two slices
-        (3, 17 * KIB // size + 1, "contiguous"),  # one block on chip
-        (3, 65 * KIB // size + 1, "contiguous"),  # a cluster, and slices
+    contiguous, transposed = first_of_each_kernel(size), first_of_each_kernel(size, "transposed")
+    shapes: list[tuple[int, int, Layout]] = [
+        *(
+            (131 if name == "tiles" else 3, contiguous[name], "contiguous")
+            for name in TYPED_KERNELS
+        ),
+        (136, transposed["tiles"], "transposed"),
+        (3, transposed["slices"], "transposed"),
+        (5, 16, "contiguous"),  # whole packs, which skip the tiles
+        (5, contiguous["warp"], "strided"),
     ]
     for rows, classes, layout in shapes:
         x, target = matrix(rows, classes, layout, dtype), labels(rows, classes)
@@ -79,8 +81,10 @@ def cross_entropy(dtype: torch.dtype) -> None:
             step(flashloss.cross_entropy, x, own_target, **options)
         read(*ops.cross_entropy_with_gradient(x, target, **general))
         step(flashloss.cross_entropy, x, target, reduction="none", return_stats=True, **general)
+        scale = torch.tensor(0.5, device=DEVICE, requires_grad=True)
+        read(*torch.autograd.grad(flashloss.cross_entropy(x, target, logit_scale=scale), scale))
 
-    for classes in range(3, 24, 4):  # rows in registers
+    for classes in (each.last for each in stretches(size) if each.kernel == "held tiles"):
         for rows, layout in ((131, "contiguous"), (136, "transposed")):
             x = matrix(rows, classes, layout, dtype)
             read(*ops.cross_entropy_with_gradient(x, labels(rows, classes)))
@@ -93,11 +97,14 @@ def cross_entropy(dtype: torch.dtype) -> None:
 
 def the_rest_of_cross_entropy() -> None:
     """Branches that do not depend on the type."""
-    for row_bytes in (800 * KIB, 2100 * KIB):  # a cluster above 8; more slices than a warp merges
-        x = random((2, row_bytes // 4 + 1), torch.float32)
+    firsts = first_of_each_kernel(4)
+    for name in sorted(firsts.keys() - TYPED_KERNELS):
+        x = random((2, firsts[name]), torch.float32)
         read(ops.cross_entropy_with_gradient_(x, labels(*x.shape)), x)
     ops._set_setting("one_pass_min_bytes", 0)
-    for rows, classes in ((4200, 3), (5, 333), (3, 9001)):  # the first has a plan of two blocks
+    firsts = first_of_each_kernel(2)
+    # The first has a plan of two blocks.
+    for rows, classes in ((4200, 3), (5, firsts["warp"]), (3, firsts["block"])):
         x = random((rows, classes), torch.bfloat16)
         step(flashloss.cross_entropy, x, labels(rows, classes))
 

@@ -1,133 +1,173 @@
-// Cross entropy under autograd, with the one-pass gradient: the forward writes the gradient for a
-// guessed upstream value, and the backward's kernel exits at once if the guess was right.
+// Cross entropy under autograd.
 #include "autograd/cross_entropy.h"
 
 #include <ATen/ATen.h>
-#include <ATen/SavedTensorHooks.h>
+#include <c10/util/hash.h>
+#include <torch/csrc/autograd/variable.h>
 
-#include "autograd/formulas.h"
-#include "autograd/node.h"
+#include "autograd/guess.h"
+#include "core/tuning.h"
 #include "ops/binding.h"
 #include "ops/cross_entropy.h"
-#include "ops/device_kernel.h"
-#include "ops/settings.h"
 
 namespace flashloss::autograd {
 namespace {
 
-struct CrossEntropy {
+struct CrossEntropy : LossOf<CrossEntropy> {
+  enum Input { kInput, kTarget, kScale, kTemperature };
+
   CrossEntropyProblem problem;
   Shard shard;
   bool stats = false;
   bool inplace_backward = false;
   std::optional<at::ScalarType> dtype;
+  at::Tensor divisor;  // of a mean
 
-  at::Tensor plan;
-  at::Tensor guessed_gradient;
-  int64_t capture = 0;  // in which the guess was made
-
-  template <class Self, class Visit>
-  static void for_each_member(Self& self, Visit&& visit) {
-    // First, so that checkpointing notices if the switch flips before it recomputes: it matches
-    // saved tensors by their order and shape alone.
-    visit(self.plan);
-    CrossEntropyProblem::for_each_member(self.problem, visit);
-    Shard::for_each_member(self.shard, visit);
-    visit(self.stats);
-    visit(self.inplace_backward);
-    visit(self.dtype);
-    visit(self.guessed_gradient);
-    visit(self.capture);
+  void visit(Members& members) override {
+    CrossEntropyProblem::for_each_member(problem, members);
+    Shard::for_each_member(shard, members);
+    members("stats", stats);
+    members("inplace_backward", inplace_backward);
+    members("dtype", dtype);
+    members("divisor", divisor);
   }
 
-  Inputs inputs() { return {&problem.input, &problem.target}; }
+  Inputs inputs() override {
+    return {&problem.input, &problem.target, &problem.options.learned_scale,
+            &problem.options.learned_temperature};
+  }
 
-  variable_list forward(const Step& step) {
+  Tensors forward(const Step& step) override {
+    const bool for_backward = step.needed.any();
+    if (for_backward) keep_the_kernels_copies();
     ops::CrossEntropyResult result;
     if (step.eager) {
-      const bool guesses = is_worth_a_guess(step);
-      if (guesses) capture = capture_id(problem.input.device());
+      GradientGuess guess;
+      if (can_guess(step)) guess = GradientGuess::make(step, problem.input, kind());
       result = ops::run_cross_entropy(problem,
                                       {.loss = true,
                                        .loss_dtype = dtype,
                                        .stats = stats,
-                                       .for_backward = step.needs_any(),
-                                       .gradient = guesses,
-                                       .guess = guesses ? core::Guess::kMake : core::Guess::kNone},
+                                       .summaries = for_backward && saves_summaries(),
+                                       .divisor = for_backward,
+                                       .gradient = bool(guess.for_kernel),
+                                       .guess = guess.for_kernel},
                                       shard);
+      guess.gradient = result.gradient;
+      early = guess.as_early_work();
     } else {
+      const bool summaries = for_backward && saves_summaries();
       std::tie(result.loss, result.logprob, result.lse, result.entropy, result.argmax,
-               result.summaries, result.plan) =
-          dispatch::_cross_entropy_forward(problem, shard, stats);
-      if (result.summaries.dim() == 1) result.summaries = at::Tensor();
+               result.summaries, result.divisor) =
+          dispatch::_cross_entropy_forward(summaries, problem, shard, stats);
+      if (!summaries) result.summaries = at::Tensor();
+      if (problem.options.reduction != "mean") result.divisor = at::Tensor();
     }
     shard.summaries = result.summaries;
-    plan = result.plan;
-    guessed_gradient = result.gradient;
+    divisor = result.divisor;
     return outputs_of(result, stats);
   }
 
-  variable_list backward(const Step& step, const variable_list& gradients) {
+  Tensors backward(const Step& step, const Tensors& gradients) override {
     const CrossEntropyUpstream upstream = upstream_of(gradients);
-    if (!step.eager) {
-      const auto [input, target] = dispatch::_cross_entropy_backward(
-          upstream, plan, {step.needed[0], step.needed[1]}, problem, shard);
-      return {input, target};
+    const bool for_scaling = step.needed[kScale] || step.needed[kTemperature];
+    ops::CrossEntropyResult result;
+    if (step.eager) {
+      const GradientGuess guess = GradientGuess::take(step, early, kind());
+      const bool overwrites = inplace_backward && step.needed[kInput] &&
+                              ops::fits_any_layout(problem.input) &&
+                              step.claim_to_overwrite(problem.input);
+      result = ops::run_cross_entropy(
+          problem,
+          {.gradient = step.needed[kInput],
+           .target_gradient = step.needed[kTarget],
+           .scaling_gradients = for_scaling,
+           .gradient_buffer = overwrites ? problem.input.detach() : guess.gradient,
+           .upstream = upstream,
+           .guess = guess.for_kernel,
+           .known_divisor = divisor,
+           .targets_checked = true},
+          shard);
+    } else {
+      std::tie(result.gradient, result.target_gradient, result.scaling_gradients) =
+          dispatch::_cross_entropy_backward(
+              upstream, divisor.defined() ? std::optional(divisor) : std::nullopt,
+              {step.needed[kInput], step.needed[kTarget], for_scaling}, problem, shard);
     }
-    ops::CrossEntropyRequest request{.gradient = step.needed[0],
-                                     .target_gradient = step.needed[1],
-                                     .gradient_buffer = take_guessed_gradient(),
-                                     .upstream = upstream,
-                                     .known_plan = plan};
-    // A backward in a CUDA graph of its own can be replayed without the forward that made the
-    // guess.
-    if (request.gradient_buffer.defined() && capture == capture_id(plan.device())) {
-      request.guess = core::Guess::kCheck;
-    }
-    if (inplace_backward && is_spare(problem.input) && ops::fits_any_layout(problem.input)) {
-      request.gradient_buffer = problem.input.detach();
-    }
-    const ops::CrossEntropyResult result = ops::run_cross_entropy(problem, request, shard);
-    return {result.gradient, result.target_gradient};
+    if (!for_scaling) return {result.gradient, result.target_gradient};
+    return {result.gradient, result.target_gradient, result.scaling_gradients[0],
+            result.scaling_gradients[1]};
   }
 
-  variable_list formula() const {
+  Tensors formula() const override {
     TORCH_CHECK(
         !shard.total_classes,
-        "flashloss.distributed.cross_entropy has first-order gradients for its input and "
-        "target only: no double backward, forward mode, torch.func or gradients of weights");
-    variable_list outputs = cross_entropy_formula(problem, stats);
+        "flashloss.distributed.cross_entropy has first-order gradients for its input, target, "
+        "scale and "
+        "temperature only: no double backward, forward mode, torch.func or gradients of weights");
+    Tensors outputs = cross_entropy_formula(problem, stats);
     if (dtype) outputs[0] = outputs[0].to(*dtype);
     return outputs;
   }
 
- private:
-  bool is_worth_a_guess(const Step& step) const {
-    // Hooks mean that memory is short: checkpointing would write the guess twice, and offloading
-    // would move it.
-    return step.needed[0] && !step.needed[1] && settings::one_pass_gradient &&
-           int64_t(problem.input.nbytes()) >= settings::one_pass_min_bytes &&
-           problem.options.reduction != "none" && !stats && !inplace_backward &&
-           !problem.partial_lse.defined() && !shard.total_classes &&
-           !at::SavedTensorDefaultHooks::get_hooks();
+  int64_t count_parts() const override {
+    return shard.total_classes ? 0 : parts_for(problem.input.numel(), samples());
   }
 
-  // Empties the saved tensor, so that a retained graph cannot hand out its memory twice.
-  at::Tensor take_guessed_gradient() {
-    if (!guessed_gradient.defined() || guessed_gradient.numel() == 0) return {};
-    const at::AutoDispatchBelowADInplaceOrView no_version_bump;
-    const at::Tensor taken = guessed_gradient.alias();
-    guessed_gradient.set_();
-    return taken;
+  void keep_part(const Part& part, Tensors& upstream) override {
+    const int64_t dim = longest_dim(samples());
+    const int64_t with_classes = dim + problem.input.dim() - 1 < class_dim() ? dim - 1 : dim;
+    part.keep(problem.input, with_classes);
+    part.keep(problem.target, problem.target.is_floating_point() ? with_classes : dim);
+    problem.partial_lse = at::Tensor();  // which the formula does without
+    keep_part_of_samples(part, dim, problem.options, divisor, upstream);
+  }
+
+ private:
+  int64_t class_dim() const { return ops::class_dim_of(problem); }
+
+  at::DimVector samples() const {
+    at::DimVector sizes(problem.input.sizes());
+    sizes.erase(sizes.begin() + class_dim());
+    return sizes;
+  }
+
+  // Stock saves these copies too, so a program may reuse the originals before the backward.
+  void keep_the_kernels_copies() {
+    if (!problem.target.is_floating_point()) problem.target = problem.target.contiguous();
+    at::Tensor& weight = problem.weight;
+    if (weight.defined() && ops::is_float(weight.scalar_type()) &&
+        ops::is_float(problem.input.scalar_type())) {
+      weight = weight.to(ops::real_type(problem.input));
+    }
+  }
+
+  // Either answer is right, so a symbolic size needs no guard.
+  bool saves_summaries() const {
+    const c10::SymInt row_bytes =
+        problem.input.sym_size(class_dim()) * int64_t(problem.input.element_size());
+    return shard.total_classes ||
+           !TORCH_STATICALLY_KNOWN_TRUE(row_bytes.sym_lt(kSummarizedRowBytes));
+  }
+
+  bool can_guess(const Step& step) const {
+    const LossOptions& options = problem.options;
+    return step.needed == 1 << kInput && options.reduction != "none" && !stats &&
+           !inplace_backward && !problem.partial_lse.defined() && !shard.total_classes &&
+           !options.learned_scale.defined() && !options.learned_temperature.defined();
+  }
+
+  size_t kind() const {
+    return c10::get_hash(problem.input.size(class_dim()), int(problem.input.scalar_type()),
+                         problem.options.reduction == "mean");
   }
 };
 
-variable_list run(CrossEntropyProblem problem, const Shard& shard, bool stats,
-                  bool inplace_backward) {
+Tensors run(CrossEntropyProblem problem, const Shard& shard, bool stats, bool inplace_backward) {
   // The gradient for the logits is the whole one, so none may flow through their log-sum-exps too.
   if (problem.partial_lse.defined()) problem.partial_lse = problem.partial_lse.detach();
   at::Tensor& input = problem.input;
-  inplace_backward &= needs_gradient(input) && is_plain(input) && thread_is_plain();
+  inplace_backward &= needs_gradient(input) && is_ordinary(input) && thread_is_unwatched();
   if (inplace_backward) {
     // An alias that does not keep the caller's tensor alive: the storage's count then tells whether
     // anyone else holds the logits. It shares their version, so that a mutation is still noticed.
@@ -136,7 +176,12 @@ variable_list run(CrossEntropyProblem problem, const Shard& shard, bool stats,
                                                torch::autograd::impl::version_counter(input));
     input = alias;
   }
-  return differentiate(CrossEntropy{std::move(problem), shard, stats, inplace_backward});
+  CrossEntropy loss;
+  loss.problem = std::move(problem);
+  loss.shard = shard;
+  loss.stats = stats;
+  loss.inplace_backward = inplace_backward;
+  return differentiate(std::move(loss));
 }
 
 }  // namespace
@@ -149,13 +194,16 @@ StatsTuple cross_entropy_with_stats(const CrossEntropyProblem& problem, bool inp
   return as_tuple(run(problem, {}, true, inplace_backward));
 }
 
-variable_list sharded_cross_entropy(const CrossEntropyProblem& problem, const Shard& shard,
-                                    bool stats, bool inplace_backward) {
+Tensors sharded_cross_entropy(const CrossEntropyProblem& problem, const Shard& shard, bool stats,
+                              bool inplace_backward) {
   return run(problem, shard, stats, inplace_backward);
 }
 
 at::Tensor cross_entropy_as(const CrossEntropyProblem& problem, at::ScalarType dtype) {
-  return differentiate(CrossEntropy{.problem = problem, .dtype = dtype})[0];
+  CrossEntropy loss;
+  loss.problem = problem;
+  loss.dtype = dtype;
+  return differentiate(std::move(loss))[0];
 }
 
 }  // namespace flashloss::autograd

@@ -1,11 +1,24 @@
 #pragma once
 
+#include "autograd/loss.h"
 #include "generated/Operators.h"
 
 namespace flashloss::autograd {
 
 // For the override, whose loss has stock's dtype.
 at::Tensor cross_entropy_as(const CrossEntropyProblem& problem, at::ScalarType dtype);
+
+// The loss and, with `stats`, logprob, lse, entropy and argmax.
+Tensors cross_entropy_formula(const CrossEntropyProblem& problem, bool stats);
+
+// For Loss::keep_part(): narrows what has a value for each sample along `dim` of the samples. The
+// part keeps the whole batch's `divisor`, which is undefined unless the loss is a mean.
+inline void keep_part_of_samples(const Part& part, int64_t dim, LossOptions& options,
+                                 const at::Tensor& divisor, Tensors& upstream) {
+  part.keep(options.sample_weight, dim);
+  for (at::Tensor& gradient : upstream) part.keep(gradient, dim);
+  options.normalizer = divisor;
+}
 
 // The upstream gradients of a loss and, if it has them, its statistics.
 inline CrossEntropyUpstream upstream_of(const std::vector<at::Tensor>& gradients) {

@@ -6,70 +6,79 @@
 #include <ATen/autocast_mode.h>
 
 #include "autograd/cross_entropy.h"
-#include "autograd/formulas.h"
-#include "autograd/node.h"
+#include "autograd/formula_parts.h"
 
 namespace flashloss::autograd {
 namespace {
 
-struct LinearCrossEntropy {
+struct LinearCrossEntropy : LossOf<LinearCrossEntropy> {
   LinearProblem problem;
   bool stats = false;
 
-  std::array<at::Tensor, 3> sums;
-  at::Tensor factor;
-
-  template <class Self, class Visit>
-  static void for_each_member(Self& self, Visit&& visit) {
-    LinearProblem::for_each_member(self.problem, visit);
-    visit(self.stats);
-    for (auto& sum : self.sums) visit(sum);
-    visit(self.factor);
+  void visit(Members& members) override {
+    LinearProblem::for_each_member(problem, members);
+    members("stats", stats);
   }
 
-  Inputs inputs() {
-    Inputs tensors{&problem.input, &problem.linear_weight};
-    if (problem.linear_bias.defined()) tensors.push_back(&problem.linear_bias);
-    return tensors;
+  Inputs inputs() override {
+    return {&problem.input, &problem.linear_weight, &problem.linear_bias};
   }
 
-  variable_list forward(const Step& step) {
+  bool reads(const Tensor&) const override { return early.tensors.empty(); }
+
+  Tensors forward(const Step& step) override {
+    problem.target = problem.target.contiguous();
+    const bool sums_early = step.may_work_early && !stats && problem.options.reduction != "none";
     ops::CrossEntropyResult result;
+    Tensors sums(4);
     std::tie(result.loss, result.logprob, result.lse, result.entropy, result.argmax, sums[0],
-             sums[1], sums[2], factor) =
-        dispatch::_linear_cross_entropy_forward(
-            stats, sums_in_forward() ? step.needed : Step().needed, problem);
+             sums[1], sums[2], sums[3]) =
+        dispatch::_linear_cross_entropy_forward(stats, needed_in(sums_early ? step : Step()),
+                                                problem);
+    if (sums_early) early.tensors = sums;
     return outputs_of(result, stats);
   }
 
-  variable_list backward(const Step& step, const variable_list& upstream) {
-    if (sums_in_forward()) {
-      factor = factor * upstream[0];
+  Tensors backward(const Step& step, const Tensors& upstream) override {
+    Tensors sums = early.tensors;
+    const bool may_overwrite = sums.empty() || (!step.is_retained() && step.claim_early_work());
+    if (sums.empty()) {
+      sums.resize(4);
+      std::tie(sums[0], sums[1], sums[2], sums[3]) =
+          dispatch::_linear_cross_entropy_backward(upstream_of(upstream), needed_in(step), problem);
     } else {
-      std::tie(sums[0], sums[1], sums[2], factor) =
-          dispatch::_linear_cross_entropy_backward(upstream_of(upstream), step.needed, problem);
+      sums[3] = sums[3] * upstream[0];
     }
-    const Inputs tensors = inputs();
-    variable_list gradients(tensors.size());
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      if (step.needed[i]) gradients[i] = finish(sums[i], tensors[i]->scalar_type(), step.eager);
+    Tensors gradients(3);
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      if (!step.needed[i]) continue;
+      const at::ScalarType dtype = inputs()[i]->scalar_type();
+      // The factor has a dimension, so the product is taken in its precision and rounded once.
+      gradients[i] = step.eager ? ops::finish_gradient(sums[i], sums[3], dtype, may_overwrite)
+                                : (sums[i] * sums[3]).to(dtype);
     }
     return gradients;
   }
 
-  variable_list formula() const { return linear_formula(problem, stats); }
+  Tensors formula() const override {
+    const Targets targets(problem.target, ops::check_linear(problem).samples,
+                          problem.options.ignore_index, {}, at::kFloat);
+    const at::ScalarType dtype = problem.input.scalar_type();
+    const Tensor& bias = problem.linear_bias;
+    const Tensor logits =
+        at::linear(at::where(targets.kept.unsqueeze(-1), problem.input, 0),
+                   problem.linear_weight.to(dtype), bias.defined() ? bias.to(dtype) : bias);
+    return cross_entropy_formula({logits, problem.target, problem.weight, problem.options, -1},
+                                 stats);
+  }
 
  private:
-  bool sums_in_forward() const { return !stats && problem.options.reduction != "none"; }
-
-  // The factor has a dimension, so the product is taken in its precision and rounded once.
-  at::Tensor finish(const at::Tensor& sum, at::ScalarType dtype, bool eager) const {
-    return eager ? ops::finish_gradient(sum, factor, dtype, is_spare(sum))
-                 : (sum * factor).to(dtype);
+  static std::array<bool, 3> needed_in(const Step& step) {
+    return {step.needed[0], step.needed[1], step.needed[2]};
   }
 };
 
-variable_list run(LinearProblem problem, bool stats) {
+Tensors run(LinearProblem problem, bool stats) {
   at::Tensor& input = problem.input;
   const c10::DeviceType device = input.device().type();
   const bool autocasts = at::autocast::is_autocast_available(device) &&
@@ -86,7 +95,10 @@ variable_list run(LinearProblem problem, bool stats) {
   ops::check_float("input", input);
   check_dtype("linear_weight", problem.linear_weight);
   check_dtype("linear_bias", problem.linear_bias);
-  return differentiate(LinearCrossEntropy{std::move(problem), stats});
+  LinearCrossEntropy loss;
+  loss.problem = std::move(problem);
+  loss.stats = stats;
+  return differentiate(std::move(loss));
 }
 
 }  // namespace

@@ -1,48 +1,92 @@
 #include "autograd/pointwise.h"
 
-#include "autograd/formulas.h"
-#include "autograd/node.h"
+#include "autograd/formula_parts.h"
+#include "autograd/loss.h"
+#include "generated/PointwiseLosses.h"
 #include "ops/pointwise.h"
 
 namespace flashloss::autograd {
 namespace {
 
-struct Pointwise {
+using at::Tensor;
+
+Tensor pointwise_formula(const PointwiseProblem& problem) {
+  const int functor = ops::check_pointwise(problem);
+  const at::ScalarType real =
+      problem.target.scalar_type() == at::kDouble ? at::kDouble : ops::real_type(problem.input);
+  const Tensor x = problem.input.to(real), y = problem.target.to(real);
+  Tensor losses;
+  visit_pointwise_loss(functor, [&]<class Functor>(Functor) {
+    if constexpr (std::is_same_v<Functor, core::BinaryCrossEntropy>) {
+      // Its gradient has a floor of its own, which is not the derivative of the loss's.
+      losses = at::binary_cross_entropy(x, y, {}, at::Reduction::None);
+    } else {
+      const Tensor& pos_weight = problem.pos_weight;
+      losses = Functor::template loss<TensorMath>(
+          x, y, pos_weight.defined() ? pos_weight.to(real) : TensorMath::of(1));
+    }
+  });
+  return reduce(weighted(problem.weight, losses), problem.reduction);
+}
+
+struct Pointwise : LossOf<Pointwise> {
   PointwiseProblem problem;
   at::ScalarType dtype;
+  double share_of_mean = 1;  // that a part has
 
-  template <class Self, class Visit>
-  static void for_each_member(Self& self, Visit&& visit) {
-    // In the order in which stock saves them, since the switch may flip before checkpointing
-    // recomputes, and that matches saved tensors by their order.
-    auto& [loss, input, target, weight, pos_weight, reduction] = self.problem;
-    for (auto* tensor : {&pos_weight, &input, &target, &weight}) visit(*tensor);
-    visit(loss);
-    visit(reduction);
-    visit(self.dtype);
+  explicit Pointwise(PointwiseProblem problem = {}, at::ScalarType dtype = at::kFloat)
+      : problem(std::move(problem)), dtype(dtype) {}
+
+  // The tensors are in stock's order.
+  void visit(Members& members) override {
+    members("pos_weight", problem.pos_weight);
+    members("input", problem.input);
+    members("target", problem.target);
+    members("weight", problem.weight);
+    members("loss", problem.loss);
+    members("reduction", problem.reduction);
+    members("dtype", dtype);
   }
 
-  Inputs inputs() { return {&problem.input, &problem.target}; }
+  bool saves_as_stock() const override { return true; }
 
-  variable_list forward(const Step& step) {
+  Inputs inputs() override { return {&problem.input, &problem.target}; }
+
+  Tensors forward(const Step& step) override {
     return {step.eager ? ops::pointwise_forward(problem, dtype)
                        : dispatch::_pointwise_forward(problem)};
   }
 
-  variable_list backward(const Step& step, const variable_list& upstream) {
+  Tensors backward(const Step& step, const Tensors& upstream) override {
     const auto run = step.eager ? ops::pointwise_backward : dispatch::_pointwise_backward;
     const auto [input, target] = run(upstream[0], {step.needed[0], step.needed[1]}, problem);
     return {input, target};
   }
 
-  variable_list formula() const { return {pointwise_formula(problem).to(dtype)}; }
+  Tensors formula() const override {
+    const Tensor loss = pointwise_formula(problem);
+    return {(share_of_mean == 1 ? loss : loss * share_of_mean).to(dtype)};
+  }
+
+  int64_t count_parts() const override {
+    return parts_for(problem.input.numel(), problem.input.sizes());
+  }
+
+  void keep_part(const Part& part, Tensors& upstream) override {
+    const int64_t dim = longest_dim(problem.input.sizes()), whole = problem.input.numel();
+    for (const auto& member : members().tensors) part.keep(*member.tensor, dim);
+    part.keep(upstream[0], dim);
+    if (problem.reduction == "mean" && part.count > 1) {
+      share_of_mean = double(problem.input.numel()) / double(whole);
+    }
+  }
 };
 
 }  // namespace
 
-at::Tensor pointwise_loss(const PointwiseProblem& problem, std::optional<at::ScalarType> dtype) {
+Tensor pointwise_loss(const PointwiseProblem& problem, std::optional<at::ScalarType> dtype) {
   ops::check_float("input", problem.input);
-  return differentiate(Pointwise{problem, dtype.value_or(ops::real_type(problem.input))})[0];
+  return differentiate(Pointwise(problem, dtype.value_or(ops::real_type(problem.input))))[0];
 }
 
 }  // namespace flashloss::autograd

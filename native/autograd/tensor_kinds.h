@@ -2,12 +2,13 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/grad_mode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 namespace flashloss::autograd {
 
 // No tracer, dispatch mode or transform is watching this thread.
-inline bool thread_is_plain() {
+inline bool thread_is_unwatched() {
   return c10::default_included_set.isSupersetOf(c10::impl::tls_local_dispatch_key_set().included_);
 }
 
@@ -16,7 +17,7 @@ inline bool under_functorch() {
 }
 
 // Strided memory on the CPU or a GPU, with no subclass, wrapper or lazy negation.
-inline bool is_plain(const at::Tensor& tensor) {
+inline bool is_ordinary(const at::Tensor& tensor) {
   using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet plain({Key::CPU, Key::CUDA, Key::AutogradCPU, Key::AutogradCUDA,
                                        Key::AutocastCPU, Key::AutocastCUDA, Key::ADInplaceOrView});

@@ -1,5 +1,6 @@
 // The arithmetic of cross entropy for each class, on N values at a time so that a branch on an
-// option is paid once for all N. kBare promises call.is_bare(), and compiles those options out.
+// option is paid once for all N. kScoresAreLogits promises call.scores_are_logits(), and compiles
+// those options out. docs/architecture.md has the equations and a glossary.
 #pragma once
 
 #include "core/cross_entropy_call.h"
@@ -10,23 +11,24 @@ namespace flashloss::core {
 // The quick tanh's error, 1e-7 in absolute terms, reaches z multiplied by the gain.
 inline constexpr float kQuickTanhMaxGain = 64;
 
-template <class M, bool kBare, int N>
+// Logits as scores.
+template <class M, bool kScoresAreLogits, int N>
 struct Transformed {
   using Real = typename M::Real;
   using V = typename M::Value;
 
-  V u[N];
-  V tanh_slope[N];  // for Transform::kTanh; not 1 - u^2, which far out has no relative accuracy
+  V score[N];
+  V tanh_slope[N];  // for Transform::kTanh; not 1 - score^2, which far out has no relative accuracy
 
-  FLASHLOSS_INLINE Transformed(const CrossEntropyCall& call, const V (&x)[N]) {
-    const V slope = V(call.slope.as<Real>());
-    if (kBare || call.transform == Transform::kIdentity) {
-      for (int i = 0; i < N; ++i) u[i] = x[i];
-    } else if (call.transform == Transform::kLinear) {
-      for (int i = 0; i < N; ++i) u[i] = x[i] * slope;
-    } else if (!take_quick_tanh(call, x)) {
+  FLASHLOSS_INLINE Transformed(const Scaling& scaling, const V (&x)[N]) {
+    const V slope = V(scaling.slope.as<Real>());
+    if (kScoresAreLogits || scaling.transform == Transform::kIdentity) {
+      for (int i = 0; i < N; ++i) score[i] = x[i];
+    } else if (scaling.transform == Transform::kLinear) {
+      for (int i = 0; i < N; ++i) score[i] = x[i] * slope;
+    } else if (!take_quick_tanh(scaling, x)) {
       for (int i = 0; i < N; ++i) {
-        u[i] = M::tanh(x[i] * slope);
+        score[i] = M::tanh(x[i] * slope);
         const V e = M::exp(M::abs(x[i] * slope) * M::of(-2));
         const V root = M::divide(M::of(2), M::of(1) + e);
         tanh_slope[i] = e * root * root;
@@ -35,15 +37,16 @@ struct Transformed {
   }
 
  private:
-  FLASHLOSS_INLINE bool take_quick_tanh(const CrossEntropyCall& call, const V (&x)[N]) {
+  FLASHLOSS_INLINE bool take_quick_tanh(const Scaling& scaling, const V (&x)[N]) {
 #ifdef __CUDA_ARCH__
     if constexpr (std::is_same_v<M, QuickMath>) {
-      if (call.gain.narrow > kQuickTanhMaxGain) return false;
-      const float rate = call.slope.narrow * float(2 * kLog2E);
+      if (scaling.gain.narrow > kQuickTanhMaxGain) return false;
+      const float rate = scaling.slope.narrow * float(2 * kLog2E);
       for (int i = 0; i < N; ++i) {
         const float e = hardware_exp2(at_most(x[i] * rate, 125));  // whose reciprocal is normal
         const float r = hardware_reciprocal(e + 1);
-        u[i] = M::fma(e, r, -r);  // not 1 - 2 r, in which the error of r would not shrink with u
+        score[i] =
+            M::fma(e, r, -r);  // not 1 - 2 r, in which the error of r would not shrink with score
         tanh_slope[i] = e * r * (4 * r);
       }
       return true;
@@ -53,57 +56,59 @@ struct Transformed {
   }
 };
 
-// q, before class weights.
+// A soft target, before class weights.
 template <class M, class V = typename M::Value>
 FLASHLOSS_INLINE V smoothed(const CrossEntropyCall& call, V probability) {
   using Real = typename M::Real;
   return M::fma(probability, V(1 - call.smoothing.as<Real>()), V(call.smoothing_share.as<Real>()));
 }
 
-// A LoadQ fills an array with q, and is called only if the call spreads. These two make a promise
-// instead: that the call does not spread, or that every q is the smoothing's share.
-struct NoQ {};
-struct EvenQ {};
+// A LoadSoft fills an array with soft targets, and is called only if the call has them. These two
+// make a promise instead: that there are none, or that each is the smoothing's share.
+struct NoSoftTargets {};
+struct EvenSoftTargets {};
 
-template <bool kPlain, class LoadQ>
-FLASHLOSS_INLINE auto unless_plain(LoadQ load_q) {
-  if constexpr (kPlain) {
-    return NoQ{};
+template <bool kBasic, class LoadSoft>
+FLASHLOSS_INLINE auto unless_basic(LoadSoft load_soft) {
+  if constexpr (kBasic) {
+    return NoSoftTargets{};
   } else {
-    return load_q;
+    return load_soft;
   }
 }
 
-// `max` is the greatest u so far.
-template <class M, bool kBare, int N, class V, class LoadQ>
-FLASHLOSS_INLINE void add_classes(const CrossEntropyCall& call, const V (&u)[N], V max,
-                                  const LoadQ& load_q, ClassSums<V>& sums) {
+// `max` is the greatest score so far.
+template <class M, bool kScoresAreLogits, int N, class V, class LoadSoft>
+FLASHLOSS_INLINE void add_classes(const CrossEntropyCall& call, const V (&score)[N], V max,
+                                  const LoadSoft& load_soft, ClassSums<V>& sums) {
   const V zero = M::of(0), rate = V(call.rate.as<typename M::Real>());
-  V gap[N], e[N];
+  V gap[N], exponential[N];
   for (int i = 0; i < N; ++i) {
-    gap[i] = u[i] - max;
-    e[i] = M::exp2(gap[i] * rate);
+    gap[i] = score[i] - max;
+    exponential[i] = M::exp2(gap[i] * rate);
     const auto is_maximum = gap[i] == zero;
-    sums.ties = M::select(is_maximum, sums.ties + M::of(1), sums.ties);
-    sums.rest = M::select(is_maximum, sums.rest, sums.rest + e[i]);
+    sums.maxima = M::select(is_maximum, sums.maxima + M::of(1), sums.maxima);
+    sums.below_max = M::select(is_maximum, sums.below_max, sums.below_max + exponential[i]);
   }
-  if (!kBare && call.tracks_stats) {
+  if (!kScoresAreLogits && call.tracks_stats) {
     for (int i = 0; i < N; ++i) {
-      sums.moment = M::select(e[i] == zero, sums.moment, M::fma(e[i], gap[i], sums.moment));
+      sums.exp_gaps = M::select(exponential[i] == zero, sums.exp_gaps,
+                                M::fma(exponential[i], gap[i], sums.exp_gaps));
     }
   }
-  if constexpr (std::is_same_v<LoadQ, EvenQ>) {
-    if (!kBare && !call.spreads()) return;
+  if constexpr (std::is_same_v<LoadSoft, EvenSoftTargets>) {
+    if (!kScoresAreLogits && !call.has_soft_targets()) return;
     const V share = V(call.smoothing_share.as<typename M::Real>());
-    sums.mass = M::fma(share, M::of(N), sums.mass);
-    for (int i = 0; i < N; ++i) sums.spread = M::fma(-share, gap[i], sums.spread);
-  } else if constexpr (!std::is_same_v<LoadQ, NoQ>) {
-    if (!kBare && !call.spreads()) return;
-    V q[N];
-    load_q(q);
+    sums.soft_mass = M::fma(share, M::of(N), sums.soft_mass);
+    for (int i = 0; i < N; ++i) sums.soft_gaps = M::fma(-share, gap[i], sums.soft_gaps);
+  } else if constexpr (!std::is_same_v<LoadSoft, NoSoftTargets>) {
+    if (!kScoresAreLogits && !call.has_soft_targets()) return;
+    V soft[N];
+    load_soft(soft);
     for (int i = 0; i < N; ++i) {
-      sums.mass = sums.mass + q[i];
-      sums.spread = M::select(q[i] == zero, sums.spread, M::fma(-q[i], gap[i], sums.spread));
+      sums.soft_mass = sums.soft_mass + soft[i];
+      sums.soft_gaps =
+          M::select(soft[i] == zero, sums.soft_gaps, M::fma(-soft[i], gap[i], sums.soft_gaps));
     }
   }
 }
@@ -112,56 +117,81 @@ FLASHLOSS_INLINE void add_classes(const CrossEntropyCall& call, const V (&u)[N],
 template <class Real>
 struct RowGradient {
   Real max, rate;
-  Real per_e;       // of e
-  Real per_moment;  // of e * gap
-  Real per_q;       // of -q
-  Real mass;
+  Real per_exp;          // multiplies the exponential
+  Real per_exp_gap;      // multiplies exponential * gap
+  Real per_soft_target;  // multiplies -soft target
+  Real soft_mass;
   Real confident_gap;  // 0 if one class has most of the probability; else NaN, which no gap equals
-  Real at_maximum;     // for probability targets: the gradient there, less per_q * (mass - q)
-  Real at_target;      // for index targets: the gradient there
+  // For probability targets: the gradient at that class, less per_soft_target * (soft_mass - soft).
+  Real at_maximum;
+  Real at_target;  // for index targets: the gradient there
 };
 
-// Replaces each logit by its gradient. The caller puts `at_target` in its place.
-template <class M, bool kBare, int N, class V, class Coefficient, class LoadQ>
-FLASHLOSS_INLINE void to_gradients(const CrossEntropyCall& call,
-                                   const RowGradient<Coefficient>& row, const LoadQ& load_q,
-                                   V (&x)[N]) {
-  const Transformed<M, kBare, N> transformed(call, x);
+// Writes each class's gradient into `x`, but for the factor that a tanh adds.
+template <class M, bool kScoresAreLogits, int N, class V, class Coefficient, class LoadSoft>
+FLASHLOSS_INLINE void score_gradients(const CrossEntropyCall& call,
+                                      const RowGradient<Coefficient>& row,
+                                      const LoadSoft& load_soft, const V (&score)[N], V (&x)[N]) {
   const V zero = M::of(0);
   V gap[N];
   for (int i = 0; i < N; ++i) {
-    gap[i] = transformed.u[i] - V(row.max);
+    gap[i] = score[i] - V(row.max);
     x[i] = M::exp2(gap[i] * V(row.rate));
   }
-  V per_e = V(row.per_e);
-  if (!kBare && call.tracks_stats) {
+  V per_exp = V(row.per_exp);
+  if (!kScoresAreLogits && call.tracks_stats) {
     for (int i = 0; i < N; ++i) {
-      x[i] = M::select(x[i] == zero, zero, x[i] * M::fma(gap[i], V(row.per_moment), per_e));
+      x[i] = M::select(x[i] == zero, zero, x[i] * M::fma(gap[i], V(row.per_exp_gap), per_exp));
     }
-    per_e = M::of(1);
+    per_exp = M::of(1);
   }
-  if constexpr (std::is_same_v<LoadQ, NoQ>) {
-    for (int i = 0; i < N; ++i) x[i] = x[i] * per_e;
-  } else if constexpr (std::is_same_v<LoadQ, EvenQ>) {
-    const V even = call.spreads() ? -row.per_q * call.smoothing_share.as<typename M::Real>() : zero;
-    for (int i = 0; i < N; ++i) x[i] = M::fma(x[i], per_e, even);
-  } else if (kBare || call.spreads()) {
-    V q[N];
-    load_q(q);
-    for (int i = 0; i < N; ++i) x[i] = M::fma(q[i], V(-row.per_q), x[i] * per_e);
-    // At a confident row's maximum, mass * p and q would cancel.
+  if constexpr (std::is_same_v<LoadSoft, NoSoftTargets>) {
+    for (int i = 0; i < N; ++i) x[i] = x[i] * per_exp;
+  } else if constexpr (std::is_same_v<LoadSoft, EvenSoftTargets>) {
+    const V even = call.has_soft_targets()
+                       ? -row.per_soft_target * call.smoothing_share.as<typename M::Real>()
+                       : zero;
+    for (int i = 0; i < N; ++i) x[i] = M::fma(x[i], per_exp, even);
+  } else if (kScoresAreLogits || call.has_soft_targets()) {
+    V soft[N];
+    load_soft(soft);
+    for (int i = 0; i < N; ++i) x[i] = M::fma(soft[i], V(-row.per_soft_target), x[i] * per_exp);
+    // At a confident row's maximum, soft_mass * p and soft would cancel.
     if (call.probabilities && M::any(row.confident_gap == Coefficient(0))) {
       for (int i = 0; i < N; ++i) {
-        const V exact = M::fma(V(row.mass) - q[i], V(row.per_q), V(row.at_maximum));
+        const V exact =
+            M::fma(V(row.soft_mass) - soft[i], V(row.per_soft_target), V(row.at_maximum));
         x[i] = M::select(gap[i] == V(row.confident_gap), exact, x[i]);
       }
     }
   } else {
-    for (int i = 0; i < N; ++i) x[i] = x[i] * per_e;
+    for (int i = 0; i < N; ++i) x[i] = x[i] * per_exp;
   }
-  if (!kBare && call.transform == Transform::kTanh) {
+}
+
+// Replaces each logit by its gradient. The caller puts `at_target` in its place.
+template <class M, bool kScoresAreLogits, int N, class V, class Coefficient, class LoadSoft>
+FLASHLOSS_INLINE void to_gradients(const CrossEntropyCall& call,
+                                   const RowGradient<Coefficient>& row, const LoadSoft& load_soft,
+                                   V (&x)[N]) {
+  const Transformed<M, kScoresAreLogits, N> transformed(call, x);
+  score_gradients<M, kScoresAreLogits>(call, row, load_soft, transformed.score, x);
+  if (!kScoresAreLogits && call.transform == Transform::kTanh) {
     for (int i = 0; i < N; ++i) x[i] = x[i] * transformed.tanh_slope[i];
   }
+}
+
+// One class's terms for a learned scale and temperature. `row` gives the gradient for z.
+template <class M, class Real, class LoadSoft>
+FLASHLOSS_INLINE ScalingSums scaling_terms(const CrossEntropyCall& call,
+                                           const RowGradient<Real>& row, const LoadSoft& load_soft,
+                                           Real x, bool is_target) {
+  const Transformed<M, false, 1> transformed(call, {x});
+  Real gradient[1] = {row.at_target};
+  if (!is_target) score_gradients<M, false>(call, row, load_soft, transformed.score, gradient);
+  if (gradient[0] == 0) return {};  // a masked class, whose logit may be infinite
+  if (call.transform == Transform::kTanh) x = std::isinf(x) ? 0 : x * transformed.tanh_slope[0];
+  return {double(gradient[0]) * x, double(gradient[0]) * transformed.score[0]};
 }
 
 // Finds the first greatest z among the classes that it is shown, in rising order. It compares
@@ -169,8 +199,8 @@ FLASHLOSS_INLINE void to_gradients(const CrossEntropyCall& call,
 template <class Real, class Index>
 class LeaderSearch {
  public:
-  FLASHLOSS_INLINE LeaderSearch(const CrossEntropyCall& call, Index first) : index_(first) {
-    const Real slope = call.slope.as<Real>();
+  FLASHLOSS_INLINE LeaderSearch(const Scaling& scaling, Index first) : index_(first) {
+    const Real slope = scaling.slope.as<Real>();
     direction_ = (slope > 0) - (slope < 0);
   }
 

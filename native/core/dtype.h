@@ -87,7 +87,7 @@ struct Constant {
   float narrow = 0;
 
   Constant() = default;
-  Constant(double value) : wide(value), narrow(float(value)) {}
+  FLASHLOSS_INLINE Constant(double value) : wide(value), narrow(float(value)) {}
 
   template <class Real>
   FLASHLOSS_INLINE Real as() const {

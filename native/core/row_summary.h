@@ -6,25 +6,26 @@
 
 namespace flashloss::core {
 
-// Sums over classes. `gap` is u minus the maximum, e = exp(gain * gap), and q is the target's
-// weight on the class from smoothing or probabilities. The maxima, whose e is 1, are counted apart
-// from the rest, which keeps a confident row's small terms.
+// Sums over classes, in the words of the glossary in docs/architecture.md. A class's gap is its
+// score minus the greatest score, and its exponential is exp(gain * gap). The maxima, whose
+// exponential is 1, are counted apart: in 1 + tiny, a confident row would lose its small terms.
 template <class V>
 struct ClassSums {
-  V ties;    // of the maxima
-  V rest;    // of the other e
-  V mass;    // of q
-  V spread;  // of -q * gap
-  V moment;  // of e * gap
+  V maxima;     // how many classes have the greatest score
+  V below_max;  // the other classes' exponentials
+  V soft_mass;  // the soft targets
+  V soft_gaps;  // -soft target * gap
+  V exp_gaps;   // exponential * gap, for the entropy
 
   FLASHLOSS_INLINE ClassSums operator+(const ClassSums& other) const {
-    return {ties + other.ties, rest + other.rest, mass + other.mass, spread + other.spread,
-            moment + other.moment};
+    return {maxima + other.maxima, below_max + other.below_max, soft_mass + other.soft_mass,
+            soft_gaps + other.soft_gaps, exp_gaps + other.exp_gaps};
   }
 
   template <class Convert>
-  auto map(Convert convert) const -> ClassSums<decltype(convert(ties))> {
-    return {convert(ties), convert(rest), convert(mass), convert(spread), convert(moment)};
+  auto map(Convert convert) const -> ClassSums<decltype(convert(maxima))> {
+    return {convert(maxima), convert(below_max), convert(soft_mass), convert(soft_gaps),
+            convert(exp_gaps)};
   }
 };
 
@@ -49,18 +50,18 @@ struct RowSummary {
   Real target_logit = 0;  // 0 in the parts that do not hold the target
   Leader<Real> leader;
 
-  // Restates the sums for a maximum that is no lower. kPlain leaves out those that stay zero.
-  template <bool kPlain>
+  // Restates the sums for a maximum that is no lower. kBasic leaves out those that stay zero.
+  template <bool kBasic>
   FLASHLOSS_INLINE void raise_max(Real new_max, Real rate) {
     if (!(new_max > max)) return;
-    const Real gap = max - new_max, total = sums.ties + sums.rest;
+    const Real gap = max - new_max, total = sums.maxima + sums.below_max;
     const Real factor = ScalarMath<Real>::exp2(gap * rate);
-    if constexpr (!kPlain) {
-      if (sums.mass != 0) sums.spread -= sums.mass * gap;
-      sums.moment = factor == 0 ? 0 : factor * (sums.moment + gap * total);
+    if constexpr (!kBasic) {
+      if (sums.soft_mass != 0) sums.soft_gaps -= sums.soft_mass * gap;
+      sums.exp_gaps = factor == 0 ? 0 : factor * (sums.exp_gaps + gap * total);
     }
-    sums.ties = 0;
-    sums.rest = total * factor;
+    sums.maxima = 0;
+    sums.below_max = total * factor;
     max = new_max;
   }
 

@@ -1,4 +1,5 @@
-// One pass of cross entropy, and the plan that precedes it.
+// Cross entropy on the CPU.
+#include "cpu/histories.h"
 #include "cpu/parallel_sum.h"
 #include "cpu/short_rows.h"
 #include "generated/DeviceKernels.h"
@@ -6,37 +7,46 @@
 namespace flashloss::cpu::CPU_CAPABILITY {
 namespace {
 
-core::UpstreamHistory histories[core::kHistorySlots];
-std::mutex histories_mutex;
+// What the rows add up to.
+struct Sums {
+  core::Totals loss;
+  core::ScalingSums scaling;
 
-template <class Real, bool kPlain, template <class, bool> class Walker>
-class Pass {
-  using Rows = Walker<Real, kPlain>;
-  using Row = core::CrossEntropyRow<LaneMath<Real>, kPlain>;
+  Sums operator+(const Sums& other) const { return {loss + other.loss, scaling + other.scaling}; }
+};
+
+template <class Real, bool kBasic, template <class, bool> class Walker>
+class RowWalk {
+  using Rows = Walker<Real, kBasic>;
+  using Row = core::CrossEntropyRow<LaneMath<Real>, kBasic>;
 
  public:
-  explicit Pass(const CrossEntropyCall& call)
+  explicit RowWalk(const CrossEntropyCall& call)
       : call_(call),
         writes_gradient_(call.writes_gradient()),
-        upstream_(writes_gradient_ || call.target_gradient ? Real(call.shared_upstream()) : 0) {}
+        wants_gradients_(writes_gradient_ || call.target_gradient || call.scaling_gradients),
+        upstream_(wants_gradients_ ? Real(call.shared_upstream()) : 0) {}
 
   void run() const {
-    if (!writes_gradient_ && !call_.has_outputs() && !call_.target_gradient) return;
+    if (!wants_gradients_ && !call_.has_outputs()) return;
     const int64_t groups = kPieceElements / (std::max<int64_t>(call_.classes, 16) * Rows::kRows);
-    const core::Totals totals =
+    const Sums sums =
         parallel_sum(call_.samples.count, std::max<int64_t>(groups, 1) * Rows::kRows,
                      [&](int64_t row, int64_t end) {
-                       core::Totals sum;
+                       Sums sum;
                        for (; row < end; row += Rows::kRows) {
                          run_group(row, int(std::min<int64_t>(Rows::kRows, end - row)), sum);
                        }
                        return sum;
                      });
-    if (call_.reduces_loss()) call_.store_reduced_loss(totals);
+    if (call_.reduces_loss()) call_.store_reduced_loss(sums.loss);
+    if (call_.scaling_gradients) {
+      sums.scaling.store_gradients(call_.scaling_options, call_.scaling_gradients);
+    }
   }
 
  private:
-  void run_group(int64_t first_row, int count, core::Totals& totals) const {
+  void run_group(int64_t first_row, int count, Sums& sums) const {
     Rows rows(call_, first_row, count);
     core::RowTarget targets[Rows::kRows];
     RowSummary<Real> summaries[Rows::kRows];
@@ -53,8 +63,11 @@ class Pass {
       const int64_t row = first_row + i;
       complete(summaries[i], row, targets[i]);
       const Row result(call_, row, targets[i], summaries[i]);
-      if (call_.has_outputs()) totals = totals + result.store_outputs();
+      if (call_.has_outputs()) sums.loss = sums.loss + result.store_outputs();
       if (call_.target_gradient) write_target_gradient(result, row);
+      if (call_.scaling_gradients && targets[i].label.kept) {
+        sums.scaling = sums.scaling + scaling_sums(result, row, targets[i]);
+      }
       if (writes_gradient_ && targets[i].label.kept) {
         terms[i] = result.gradient(upstream_);
         kept_terms[i] = terms + i;
@@ -94,6 +107,23 @@ class Pass {
     }
   }
 
+  core::ScalingSums scaling_sums(const Row& result, int64_t row,
+                                 const core::RowTarget& target) const {
+    const core::RowGradient<Real> terms = result.gradient_for_z(upstream_);
+    const Real* weights = static_cast<const Real*>(call_.class_weight);
+    core::ScalingSums sums;
+    for (int64_t c = 0; c < call_.classes; ++c) {
+      const auto load_soft = [&](Real(&soft)[1]) {
+        const Real probability = call_.probabilities ? load(call_.probabilities, row, c) : 0;
+        soft[0] = core::smoothed<LaneMath<Real>>(call_, probability) *
+                  (weights ? weights[call_.first_class + c] : 1);
+      };
+      sums = sums + core::scaling_terms<LaneMath<Real>>(
+                        call_, terms, load_soft, load(call_.logits, row, c), c == target.column);
+    }
+    return sums;
+  }
+
   FLASHLOSS_INLINE Real load(const core::Rows& rows, int64_t row, int64_t column) const {
     return core::Values{rows.data, rows.dtype}.load<Real>(
         offset_of(rows, call_.samples, row, column));
@@ -105,35 +135,29 @@ class Pass {
   }
 
   const CrossEntropyCall& call_;
-  const bool writes_gradient_;
+  const bool writes_gradient_, wants_gradients_;
   const Real upstream_;
 };
 
-template <class Real, bool kPlain>
+template <class Real, bool kBasic>
 void run(const CrossEntropyCall& call) {
   if (call.classes <= kShortRowClasses) {
-    Pass<Real, kPlain, ShortRows>(call).run();
+    RowWalk<Real, kBasic, ShortRows>(call).run();
   } else {
-    Pass<Real, kPlain, LongRow>(call).run();
+    RowWalk<Real, kBasic, LongRow>(call).run();
   }
 }
 
 }  // namespace
 
-void plan_gradient(const core::PlanCall& call) {
-  const double kept_weight = parallel_sum_of_terms(
-      call.samples_to_weigh(), [&](int64_t sample) { return call.weight_of(sample); });
-  const std::lock_guard lock(histories_mutex);
-  call.finish(kept_weight, histories);
-}
-
-void cross_entropy(const CrossEntropyCall& call) {
-  {
-    const std::lock_guard lock(histories_mutex);
-    call.record_upstream(histories);
-  }
+void cross_entropy(const CrossEntropyCall& given) {
+  CrossEntropyCall call = given;
+  call.load_scaling();
+  with_history(call.guess, [&](const core::Guess& guess, core::UpstreamHistory* history) {
+    guess.learn(call.grad_loss, history);
+  });
   if (call.logits.dtype == core::Dtype::kDouble) return run<double, false>(call);
-  call.is_plain() ? run<float, true>(call) : run<float, false>(call);
+  call.is_basic() ? run<float, true>(call) : run<float, false>(call);
 }
 
 }  // namespace flashloss::cpu::CPU_CAPABILITY

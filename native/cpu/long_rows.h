@@ -14,11 +14,11 @@ inline int64_t offset_of(const core::Rows& rows, const core::SampleGrid& grid, i
   return rows.offset(grid, row) + column * rows.class_stride;
 }
 
-template <class Real, bool kPlain>
+template <class Real, bool kBasic>
 class LongRow {
   using Math = VectorMath<Real>;
   using Vector = typename Math::Value;
-  using Transformed = core::Transformed<Math, kPlain, 1>;
+  using Transformed = core::Transformed<Math, kBasic, 1>;
 
  public:
   static constexpr int kRows = 1;
@@ -30,29 +30,29 @@ class LongRow {
     RowSummary<double> total{.max = result->max};
     core::LeaderSearch<Real, int64_t> search(call_, 0);
     for_each_block([&](int64_t first, int count) {
-      if (!kPlain && call_.tracks_stats) {
+      if (!kBasic && call_.tracks_stats) {
         for (int i = 0; i < count; ++i) search.consider(x_.values[i], first + i);
       }
-      if (!kPlain && call_.transform != core::Transform::kIdentity) {
-        for_each_vector(count, [&](int i) { x_.set(i, Transformed(call_, {x_.at(i)}).u[0]); });
+      if (!kBasic && call_.transform != core::Transform::kIdentity) {
+        for_each_vector(count, [&](int i) { x_.set(i, Transformed(call_, {x_.at(i)}).score[0]); });
       }
       x_.pad(count, Real(-core::kInfinity));
       Vector top = x_.at(0);
       for_each_vector(count, [&](int i) { top = at::vec::clamp_min(top, x_.at(i)); });
-      total.raise_max<kPlain>(Math::max(top), call_.rate.wide);
+      total.raise_max<kBasic>(Math::max(top), call_.rate.wide);
 
       const Vector zero = Math::of(0), max = Math::of(total.max);
       core::ClassSums<Vector> sums{zero, zero, zero, zero, zero};
       for_each_vector(count, [&](int i) {
-        core::add_classes<Math, kPlain, 1, Vector>(
-            call_, {x_.at(i)}, max, core::unless_plain<kPlain>([&](auto& q) { q[0] = q_.at(i); }),
-            sums);
+        core::add_classes<Math, kBasic, 1, Vector>(
+            call_, {x_.at(i)}, max,
+            core::unless_basic<kBasic>([&](auto& soft) { soft[0] = soft_.at(i); }), sums);
       });
       total.sums = total.sums + sums.map([](Vector sum) { return double(Math::sum(sum)); });
     });
     result->max = Real(total.max);
     result->sums = total.sums.map([](double sum) { return Real(sum); });
-    if (!kPlain && call_.tracks_stats) result->leader = search.leader(call_.first_class);
+    if (!kBasic && call_.tracks_stats) result->leader = search.leader(call_.first_class);
   }
 
   // All but at the target. The terms are null for a row that is not kept.
@@ -70,8 +70,8 @@ class LongRow {
     for_each_block([&](int64_t first, int count) {
       for_each_vector(count, [&](int i) {
         Vector x[1] = {x_.at(i)};
-        core::to_gradients<Math, kPlain>(
-            call_, own, core::unless_plain<kPlain>([&](auto& q) { q[0] = q_.at(i); }), x);
+        core::to_gradients<Math, kBasic>(
+            call_, own, core::unless_basic<kBasic>([&](auto& soft) { soft[0] = soft_.at(i); }), x);
         x_.set(i, x[0]);
       });
       store(first, count);
@@ -91,12 +91,12 @@ class LongRow {
     }
   }
 
-  // With the block's logits and its q loaded.
+  // With the block's logits and its soft targets loaded.
   template <class Visit>
   void for_each_block(Visit visit) {
     for_each_range([&](int64_t first, int count) {
       load(x_, call_.logits, first, count);
-      if (!kPlain && call_.spreads()) load_q(first, count);
+      if (!kBasic && call_.has_soft_targets()) load_soft(first, count);
       visit(first, count);
     });
   }
@@ -107,22 +107,22 @@ class LongRow {
     block.pad(count, 0);
   }
 
-  void load_q(int64_t first, int count) {
-    if (call_.probabilities) load(q_, call_.probabilities, first, count);
+  void load_soft(int64_t first, int count) {
+    if (call_.probabilities) load(soft_, call_.probabilities, first, count);
     for_each_vector(count, [&](int i) {
-      q_.set(i, core::smoothed<Math>(call_, call_.probabilities ? q_.at(i) : Math::of(0)));
+      soft_.set(i, core::smoothed<Math>(call_, call_.probabilities ? soft_.at(i) : Math::of(0)));
     });
     if (call_.class_weight) {
       const Real* weights =
           static_cast<const Real*>(call_.class_weight) + call_.first_class + first;
-      for (int i = 0; i < count; ++i) q_.values[i] *= weights[i];
+      for (int i = 0; i < count; ++i) soft_.values[i] *= weights[i];
     }
-    q_.pad(count, 0);
+    soft_.pad(count, 0);
   }
 
   const CrossEntropyCall& call_;
   const int64_t row_;
-  Block<Real> x_, q_;
+  Block<Real> x_, soft_;
 };
 
 }  // namespace flashloss::cpu::CPU_CAPABILITY

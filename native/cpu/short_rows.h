@@ -1,17 +1,16 @@
 // Cross entropy's walks over a few short rows at once, with a lane of the vectors to each row.
 #pragma once
 
+#include "core/tuning.h"
 #include "cpu/long_rows.h"
 
 namespace flashloss::cpu::CPU_CAPABILITY {
 
-inline constexpr int kShortRowClasses = 64;
-
-template <class Real, bool kPlain>
+template <class Real, bool kBasic>
 class ShortRows {
   using Math = VectorMath<Real>;
   using Vector = typename Math::Value;
-  using Transformed = core::Transformed<Math, kPlain, 1>;
+  using Transformed = core::Transformed<Math, kBasic, 1>;
 
  public:
   static constexpr int kRows = Math::kLanes;
@@ -20,36 +19,36 @@ class ShortRows {
   ShortRows(const CrossEntropyCall& call, int64_t first_row, int rows)
       : call_(call), first_row_(first_row), rows_(rows), classes_(int(call.classes)) {
     load(x_, call.logits);
-    if (kPlain || !call.spreads()) return;
-    if (call.probabilities) load(q_, call.probabilities);
+    if (kBasic || !call.has_soft_targets()) return;
+    if (call.probabilities) load(soft_, call.probabilities);
     const Real* weights = static_cast<const Real*>(call.class_weight);
     for (int c = 0; c < classes_; ++c) {
-      const Vector q =
-          core::smoothed<Math>(call, call.probabilities ? q_.at(c * kRows) : Math::of(0));
-      q_.set(c * kRows, weights ? q * Vector(weights[call.first_class + c]) : q);
+      const Vector soft =
+          core::smoothed<Math>(call, call.probabilities ? soft_.at(c * kRows) : Math::of(0));
+      soft_.set(c * kRows, weights ? soft * Vector(weights[call.first_class + c]) : soft);
     }
   }
 
   // All but the targets' logits.
   void summarize(RowSummary<Real>* results) const {
     const Vector zero = Math::of(0);
-    Vector max(results->max), u[kShortRowClasses];
+    Vector max(results->max), score[kShortRowClasses];
     for (int c = 0; c < classes_; ++c) {
-      u[c] = Transformed(call_, {x_.at(c * kRows)}).u[0];
-      max = Math::select(max < u[c], u[c], max);
+      score[c] = Transformed(call_, {x_.at(c * kRows)}).score[0];
+      max = Math::select(max < score[c], score[c], max);
     }
     core::ClassSums<Vector> sums{zero, zero, zero, zero, zero};
     for (int c = 0; c < classes_; ++c) {
-      core::add_classes<Math, kPlain, 1, Vector>(
-          call_, {u[c]}, max, core::unless_plain<kPlain>([&](auto& q) { q[0] = q_.at(c * kRows); }),
-          sums);
+      core::add_classes<Math, kBasic, 1, Vector>(
+          call_, {score[c]}, max,
+          core::unless_basic<kBasic>([&](auto& soft) { soft[0] = soft_.at(c * kRows); }), sums);
     }
-    const Lanes maxima = lanes_of(max);
+    const Lanes row_max = lanes_of(max);
     const core::ClassSums<Lanes> lanes = sums.map(lanes_of);
     for (int row = 0; row < rows_; ++row) {
-      results[row].max = maxima[row];
+      results[row].max = row_max[row];
       results[row].sums = lanes.map([&](const Lanes& sum) { return sum[row]; });
-      if (kPlain || !call_.tracks_stats) continue;
+      if (kBasic || !call_.tracks_stats) continue;
       core::LeaderSearch<Real, int> search(call_, 0);
       for (int c = 0; c < classes_; ++c) search.consider(x_.values[c * kRows + row], c);
       results[row].leader = search.leader(call_.first_class);
@@ -66,18 +65,20 @@ class ShortRows {
       return Vector::loadu(lanes.data());
     };
     const Vector kept = gather([](const Terms&) { return Real(1); }) == Math::of(1);
-    core::RowGradient<Vector> all{gather(&Terms::max), gather(&Terms::rate), gather(&Terms::per_e)};
-    if constexpr (!kPlain) {
-      all.per_moment = gather(&Terms::per_moment);
-      all.per_q = gather(&Terms::per_q);
-      all.mass = gather(&Terms::mass);
+    core::RowGradient<Vector> all{gather(&Terms::max), gather(&Terms::rate),
+                                  gather(&Terms::per_exp)};
+    if constexpr (!kBasic) {
+      all.per_exp_gap = gather(&Terms::per_exp_gap);
+      all.per_soft_target = gather(&Terms::per_soft_target);
+      all.soft_mass = gather(&Terms::soft_mass);
       all.confident_gap = gather(&Terms::confident_gap);
       all.at_maximum = gather(&Terms::at_maximum);
     }
     for (int c = 0; c < classes_; ++c) {
       Vector x[1] = {x_.at(c * kRows)};
-      core::to_gradients<Math, kPlain>(
-          call_, all, core::unless_plain<kPlain>([&](auto& q) { q[0] = q_.at(c * kRows); }), x);
+      core::to_gradients<Math, kBasic>(
+          call_, all,
+          core::unless_basic<kBasic>([&](auto& soft) { soft[0] = soft_.at(c * kRows); }), x);
       x_.set(c * kRows, Math::select(kept, x[0], Math::of(0)));
     }
     const core::Rows& rows = call_.gradient;
@@ -116,7 +117,7 @@ class ShortRows {
   const CrossEntropyCall& call_;
   const int64_t first_row_;
   const int rows_, classes_;
-  Block<Real> x_, q_;
+  Block<Real> x_, soft_;
 };
 
 }  // namespace flashloss::cpu::CPU_CAPABILITY

@@ -1,75 +1,57 @@
-// Chooses the kernels for one pass of cross entropy.
+// Runs the kernels for one call of cross entropy.
+#include "cuda/kernels/cross_entropy.h"
+
+#include <utility>
+
 #include "core/row_summary.h"
-#include "cuda/launcher.h"
-#include "generated/DeviceKernels.h"
 
 namespace flashloss::cuda {
 namespace {
 
-using core::CrossEntropyCall;
-
-class Pass {
+class KernelSequence {
  public:
-  explicit Pass(const CrossEntropyCall& call)
+  explicit KernelSequence(const CrossEntropyCall& call)
       : call_(call),
-        run_(call.reduces_loss()),
-        element_bytes_(core::size_of(call.logits.dtype)),
-        row_bytes_(call.classes * element_bytes_),
-        contiguous_(call.logits.class_stride == 1),
-        cut_(cut_rows(call.classes, element_bytes_, !contiguous_ && call.logits.stride[0] == 1)) {}
+        run_(call.reduces_loss() || call.scaling_gradients),
+        row_{call.classes, core::size_of(call.logits.dtype), call.logits.class_stride == 1,
+             call.logits.class_stride != 1 && call.logits.stride[0] == 1},
+        cut_(core::cut_rows(row_)) {}
 
   void run() {
-    if (call_.target_gradient) {
-      // First, and in a pass of its own, since the other gradient may overwrite the logits.
-      const core::Rows gradient = std::exchange(call_.gradient, {});
-      const core::Guess guess = std::exchange(call_.guess, core::Guess::kNone);
-      merge_summaries();
-      run_(launch_target_gradient, call_, cut_);
-      call_.gradient = gradient;
-      call_.guess = guess;
-      if (gradient) run_(launch_gradient_slices, call_, cut_);
-    } else if (!run_in_one_trip()) {
-      if (call_.gradient) {
-        merge_summaries();
-        run_(launch_gradient_slices, call_, cut_);
-      } else {
-        write_outputs();
-      }
-    }
+    if (run_in_one_trip()) return;
+    if (!call_.gradient && !call_.target_gradient && !call_.scaling_gradients)
+      return write_outputs();
+    merge_summaries();
+    if (call_.target_gradient) run_(launch_target_gradient, call_, cut_);
+    if (call_.scaling_gradients) run_(launch_scaling_gradients, call_, cut_);
+    // Last, since this gradient may overwrite the logits.
+    if (call_.gradient) run_(launch_gradient_slices, call_, cut_);
   }
 
  private:
   // Does the whole call from one trip to DRAM for the logits, if there is a kernel for that.
   bool run_in_one_trip() {
-    if (call_.known_parts > 0) return false;
-    const bool is_long = row_bytes_ > kOnChipMinBytes;
+    if (call_.known_parts > 0 || call_.target_gradient || call_.scaling_options.is_learned())
+      return false;
     // Given the log-sum-exp, a long row's gradient streams, and a loss needs no row at all.
-    if (!call_.reads_rows() && (is_long || !call_.gradient)) return false;
-    if (is_long && call_.gradient && contiguous_ && run_on_chip()) return true;
-
-    const bool whole_packs = contiguous_ && row_bytes_ % kPackBytes == 0;
-    if (row_bytes_ <= kTileRowBytes && !whole_packs) {
-      run_(launch_tiles, call_);
+    if (!call_.reads_rows() && (row_.bytes() > kOnChipMinBytes || !call_.gradient)) return false;
+    const bool has_clusters = run_.launch().has_clusters;
+    if (call_.gradient && has_clusters && core::belongs_on_chip(row_, cut_) && run_on_chip()) {
       return true;
     }
-    const bool rereads = !run_.has_clusters() && contiguous_ && row_bytes_ <= kRereadMaxBytes;
-    if (cut_.slices == 1 || rereads) {
-      run_(launch_whole_rows, call_, cut_.team);
-      return true;
-    }
-    return false;
+    const core::RowKernel kernel = core::choose_row_kernel(row_, cut_, has_clusters);
+    if (kernel == core::RowKernel::kTiles) run_(launch_tiles, call_, core::held_classes(row_));
+    if (kernel == core::RowKernel::kWholeRows) run_(launch_whole_rows, call_, cut_.team);
+    return kernel != core::RowKernel::kSlices;
   }
 
   bool run_on_chip() {
-    if (!run_.has_clusters() || call_.samples.count == 0 || cut_.slices > kMaxClusterBlocks ||
-        int64_t(cut_.slice_classes) * element_bytes_ > kLargestOnChipSliceBytes) {
-      return false;
-    }
+    if (call_.samples.count == 0) return false;
     CrossEntropyCall on_chip = call_;
     parts_ = allocate_summaries(cut_.slices);
     on_chip.summaries = parts_.get();
     const bool launched = launch_on_chip(run_.launch(), on_chip, cut_);
-    Launcher::check();
+    check_launch();
     if (launched) finish_from(parts_.get(), cut_.slices);
     return launched;
   }
@@ -101,23 +83,21 @@ class Pass {
     call_.known_parts = 1;
   }
 
-  c10::DataPtr allocate_summaries(int parts) const {
-    const size_t bytes =
-        element_bytes_ == 8 ? sizeof(core::RowSummary<double>) : sizeof(core::RowSummary<float>);
-    return Launcher::allocate(parts * call_.samples.count * bytes);
+  Scratch allocate_summaries(int parts) const {
+    const size_t bytes = row_.element_bytes == 8 ? sizeof(core::RowSummary<double>)
+                                                 : sizeof(core::RowSummary<float>);
+    return allocate_scratch(parts * call_.samples.count * bytes);
   }
 
   CrossEntropyCall call_;
   const Launcher run_;
-  const int element_bytes_;
-  const int64_t row_bytes_;
-  const bool contiguous_;
+  const core::RowShape row_;
   const RowCut cut_;
-  c10::DataPtr parts_, merged_;
+  Scratch parts_, merged_;
 };
 
 }  // namespace
 
-void cross_entropy(const CrossEntropyCall& call) { Pass(call).run(); }
+void cross_entropy(const CrossEntropyCall& call) { KernelSequence(call).run(); }
 
 }  // namespace flashloss::cuda

@@ -1,4 +1,4 @@
-#include "cuda/launcher.h"
+// Gives the kernels what they need from ATen, and tells the operators what they need of a GPU.
 
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
@@ -9,7 +9,8 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "generated/DeviceKernels.h"
+#include "cuda/kernels/launch.h"
+#include "ops/device_kernel.h"
 
 namespace flashloss::cuda {
 namespace {
@@ -17,23 +18,24 @@ namespace {
 class Device {
  public:
   explicit Device(int index) {
+    const c10::cuda::CUDAGuard guard(index);
     // The first call may come during a graph's capture, and these load the kernels' module.
     const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
-    state = find_device_state();
-    has_clusters = on_chip_kernel_was_compiled();
-    cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index);
+    C10_CUDA_CHECK(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index));
+    has_clusters = has_code_for_clusters();
     const cudaError_t error = cudaGetLastError();
-    TORCH_CHECK(error != cudaErrorNoKernelImageForDevice,
-                "flashloss was not built for this GPU: reinstall it on this machine, or name the "
-                "GPU in TORCH_CUDA_ARCH_LIST");
+    why_unusable = explain(error);
+    if (why_unusable) return;
     C10_CUDA_CHECK(error);
+    state = find_device_state();
+    C10_CUDA_CHECK(cudaGetLastError());
   }
 
   static Device& at(int index) {
-    static std::mutex mutex;
-    static std::unordered_map<int, Device> devices;
-    const std::lock_guard lock(mutex);
-    return devices.try_emplace(index, index).first->second;
+    static std::once_flag made[C10_COMPILE_TIME_MAX_GPUS];
+    static Device* devices[C10_COMPILE_TIME_MAX_GPUS];
+    std::call_once(made[index], [&] { devices[index] = new Device(index); });
+    return *devices[index];
   }
 
   // A stream's kernels run one after another, so they can share a ticket. Null if none is left.
@@ -46,11 +48,28 @@ class Device {
     return found == tickets_.end() ? nullptr : state->tickets + found->second;
   }
 
+  const char* why_unusable = nullptr;
   DeviceState* state = nullptr;
   bool has_clusters = false;
   int multiprocessors = 0;
 
  private:
+  static const char* explain(cudaError_t error) {
+    switch (error) {
+      case cudaErrorNoKernelImageForDevice:
+      case cudaErrorInvalidDeviceFunction:
+        return "flashloss was not built for this GPU, which needs compute capability 8.0 or newer: "
+               "reinstall it on this machine, or name the GPU in TORCH_CUDA_ARCH_LIST";
+      case cudaErrorUnsupportedPtxVersion:
+      case cudaErrorJitCompilerNotFound:
+      case cudaErrorJitCompilationDisabled:
+        return "flashloss has only PTX for this GPU, and the driver cannot compile it: reinstall "
+               "it with the GPU named in TORCH_CUDA_ARCH_LIST, or upgrade the driver";
+      default:
+        return nullptr;
+    }
+  }
+
   std::mutex mutex_;
   std::unordered_map<unsigned long long, size_t> tickets_;
 };
@@ -68,13 +87,13 @@ int64_t current_capture_id(c10::DeviceIndex device) {
 Launcher::Launcher(bool sums_over_grid) {
   const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
   Device& device = Device::at(stream.device_index());
-  launch_ = {stream.stream(), device.multiprocessors, device.state->histories, {}};
-  has_clusters_ = device.has_clusters;
+  launch_ = {
+      stream.stream(), device.multiprocessors, device.has_clusters, device.state->histories, {}};
   if (!sums_over_grid) return;
 
-  const size_t bytes = size_t(device.multiprocessors) * GridScratch::kMaxBlocksPerMultiprocessor *
-                       GridScratch::kBytesPerBlock;
-  scratch_ = allocate(bytes + sizeof(unsigned));
+  const size_t bytes =
+      size_t(device.multiprocessors) * kMaxBlocksPerMultiprocessor * GridScratch::kBytesPerBlock;
+  scratch_ = allocate_scratch(bytes + sizeof(unsigned));
   GridScratch& scratch = launch_.scratch;
   scratch.partials = scratch_.get();
   // A graph may be replayed on any stream, beside other work, so it needs a ticket of its own.
@@ -86,27 +105,18 @@ Launcher::Launcher(bool sums_over_grid) {
   }
 }
 
-void Launcher::check() { C10_CUDA_KERNEL_LAUNCH_CHECK(); }
+void check_launch() { C10_CUDA_KERNEL_LAUNCH_CHECK(); }
 
-c10::DataPtr Launcher::allocate(size_t bytes) {
-  return c10::cuda::CUDACachingAllocator::get()->allocate(bytes);
+Scratch allocate_scratch(size_t bytes) {
+  const auto owner =
+      std::make_shared<c10::DataPtr>(c10::cuda::CUDACachingAllocator::get()->allocate(bytes));
+  return Scratch(owner, owner->get());
 }
 
-void plan_gradient(const core::PlanCall& call) {
-  Launcher(call.divisor.is_kept_weight)(launch_plan, call);
-}
-
-void nll_forward(const core::NllCall& call) { Launcher(true)(launch_nll_forward, call); }
-
-void nll_backward(const core::NllCall& call) { Launcher(false)(launch_nll_backward, call); }
-
-void pointwise(const core::PointwiseCall& call) {
-  Launcher(bool(call.reduced_loss))(launch_pointwise, call);
-}
-
-void scale(const core::ScaleCall& call) { Launcher(false)(launch_scale, call); }
-
-[[maybe_unused]] static const bool registered =
-    (kernels::cuda_capture_id = current_capture_id, true);
+[[maybe_unused]] static const bool registered = [] {
+  cuda_queries = {[](c10::DeviceIndex index) { return Device::at(index).why_unusable; },
+                  current_capture_id};
+  return true;
+}();
 
 }  // namespace flashloss::cuda

@@ -37,11 +37,13 @@ core::Dtype dtype_of(const at::Tensor& tensor) {
 
 void* read_address(const at::Tensor& tensor) {
   if (!tensor.defined()) return nullptr;
+  check_storage("a tensor", tensor);
   return tensor.numel() ? const_cast<void*>(tensor.const_data_ptr()) : &nothing;
 }
 
 void* write_address(const at::Tensor& tensor) {
   if (!tensor.defined()) return nullptr;
+  check_storage("a tensor", tensor);
   return tensor.numel() ? tensor.mutable_data_ptr() : &nothing;
 }
 
@@ -58,11 +60,13 @@ at::Tensor on_device(const at::Tensor& tensor, c10::Device device) {
 const void* Binding::array(const at::Tensor& tensor, c10::SymIntArrayRef shape,
                            at::ScalarType dtype) {
   if (!tensor.defined()) return nullptr;
+  check_storage("a weight", tensor);
   return read_address(hold(on_device(tensor, device_).to(dtype).expand_symint(shape).contiguous()));
 }
 
 core::Values Binding::values(const at::Tensor& tensor, c10::SymIntArrayRef shape) {
   if (!tensor.defined()) return {};
+  check_storage("a weight", tensor);
   at::Tensor values = on_device(tensor, device_);
   if (!values.is_floating_point()) values = values.to(at::kDouble);
   const bool single = values.numel() == 1 ||

@@ -1,5 +1,8 @@
 #include "ops/checks.h"
 
+#include <ATen/ATen.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/MemoryOverlap.h>
 #include <ATen/OpMathType.h>
 
 namespace flashloss::ops {
@@ -13,6 +16,27 @@ bool expect_equal(const c10::SymInt& a, const c10::SymInt& b) {
 void check_positive(const char* name, double value) {
   TORCH_CHECK_VALUE(value > 0 && std::isfinite(value), "flashloss: ", name,
                     " must be positive and finite, but got ", value);
+}
+
+// With room for the small constants that the kernels multiply it by.
+void check_fits_float32(const char* name, double value) {
+  TORCH_CHECK_VALUE(std::isfinite(float(4 * value)), "flashloss: ", name, " is ", value,
+                    ", which is beyond the range of float32");
+}
+
+// One on the CPU is checked as the number would be. On a GPU, that would cost a sync.
+void check_learned(const char* name, const at::Tensor& tensor, bool is_positive,
+                   const at::Tensor& input) {
+  if (!tensor.defined()) return;
+  check_shape(name, tensor, {});
+  check_factor(name, tensor, {}, input);
+  if (!tensor.is_cpu() || tensor.key_set().has(c10::DispatchKey::Python) || !tensor.has_storage() ||
+      !c10::default_included_set.isSupersetOf(c10::impl::tls_local_dispatch_key_set().included_)) {
+    return;
+  }
+  const double value = tensor.item<double>();
+  TORCH_CHECK_VALUE(std::isfinite(value), "flashloss: ", name, " must be finite, but got ", value);
+  if (is_positive) check_positive(name, value);
 }
 
 }  // namespace
@@ -82,6 +106,38 @@ void check_factor(const char* name, const at::Tensor& tensor, c10::SymIntArrayRe
   if (!is_cpu_scalar(tensor)) check_device(name, tensor, input);
 }
 
+void check_storage(const char* name, const at::Tensor& tensor) {
+  const size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  TORCH_CHECK(tensor.numel() == 0 || needed <= tensor.storage().nbytes(),
+              "flashloss: the storage of ", name, " has been freed or shrunk, from ", needed,
+              " bytes to ", tensor.storage().nbytes(),
+              ". Keep it until the backward has run, or give the loss a clone");
+}
+
+void check_no_internal_overlap(const char* name, const at::Tensor& tensor) {
+  if (tensor.numel() == 0) return;
+  at::assert_no_internal_overlap(tensor);  // which finds only strides of 0
+  c10::SmallVector<std::pair<int64_t, int64_t>, 6> steps;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.size(dim) > 1) steps.emplace_back(tensor.stride(dim), tensor.size(dim));
+  }
+  std::ranges::sort(steps);
+  int64_t span = 1;
+  bool nested = true;
+  for (const auto& [stride, size] : steps) {
+    nested &= stride >= span;
+    span += stride * (size - 1);
+  }
+  if (nested) return;
+  // Dimensions that interleave may still miss one another, so count the places that they reach.
+  const at::Tensor reached = at::zeros({span}, at::kBool);
+  reached.as_strided(tensor.sizes(), tensor.strides()).fill_(true);
+  TORCH_CHECK(reached.count_nonzero().item<int64_t>() == tensor.numel(),
+              "flashloss: some elements of ", name,
+              " overlap in memory, so its gradient cannot be written there. Clone it first");
+}
+
 void check_index_target(const at::Tensor& target, const Shape& samples, const at::Tensor& input) {
   const at::ScalarType dtype = target.scalar_type();
   TORCH_CHECK(
@@ -115,6 +171,18 @@ core::Reduction check_options(const LossOptions& options, const Shape& samples,
   TORCH_CHECK_VALUE(options.logit_scale == 0 || std::isnormal(float(2 * gain)),
                     "flashloss: ", options.softcap ? "softcap" : "logit_scale",
                     " / temperature is ", gain, ", which is beyond the range of float32");
+  if (real_type(input) == at::kFloat) {
+    if (options.softcap) {
+      check_fits_float32("logit_scale", options.logit_scale);
+      check_fits_float32("logit_scale / softcap", options.logit_scale / *options.softcap);
+    }
+    check_fits_float32("logit_scale / temperature", options.logit_scale / options.temperature);
+    check_fits_float32("softcap / temperature",
+                       options.softcap.value_or(options.logit_scale == 0) / options.temperature);
+    check_fits_float32("z_loss", options.z_loss);
+  }
+  check_learned("logit_scale", options.learned_scale, false, input);
+  check_learned("temperature", options.learned_temperature, true, input);
   check_factor("sample_weight", options.sample_weight, samples, input);
   TORCH_CHECK_VALUE(!options.normalizer.defined() || reduction == core::Reduction::kMean,
                     "flashloss: normalizer replaces the divisor of reduction='mean', but reduction "

@@ -31,6 +31,10 @@ void check_shape(const char* name, const at::Tensor& tensor, c10::SymIntArrayRef
 void check_factor(const char* name, const at::Tensor& tensor, c10::SymIntArrayRef shape,
                   const at::Tensor& input);
 
+// These two take a tensor with memory of its own. A storage can be shrunk under its tensor.
+void check_storage(const char* name, const at::Tensor& tensor);
+void check_no_internal_overlap(const char* name, const at::Tensor& tensor);
+
 void check_index_target(const at::Tensor& target, const Shape& samples, const at::Tensor& input);
 void check_class_weight(const at::Tensor& weight, const c10::SymInt& classes,
                         const at::Tensor& input);

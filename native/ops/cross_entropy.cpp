@@ -1,17 +1,14 @@
 #include "ops/cross_entropy.h"
 
 #include <ATen/ATen.h>
-#include <c10/util/hash.h>
 
+#include "core/plan.h"
 #include "core/row_summary.h"
 #include "generated/DeviceKernels.h"
 #include "ops/targets.h"
 
 namespace flashloss::ops {
 namespace {
-
-// From here up, a row's saved summary is about 1% of it.
-constexpr int64_t kSummarizedRowBytes = 4096;
 
 int64_t summary_words(const at::Tensor& input) {
   const bool wide = input.scalar_type() == at::kDouble;
@@ -34,15 +31,15 @@ CrossEntropyResult new_outputs(const CrossEntropyProblem& problem, const CrossEn
                                const CrossEntropyRequest& request, const Shard& shard) {
   const at::Tensor& input = problem.input;
   CrossEntropyResult result = new_loss_outputs(input, shape.samples, shape.reduction, request);
-  if (request.summaries ||
-      (request.for_backward &&
-       (shard.total_classes ||
-        input.sym_size(shape.class_dim) >= kSummarizedRowBytes / input.element_size()))) {
+  if (request.summaries) {
     result.summaries =
         at::empty_symint({c10::multiply_integers(shape.samples), summary_words(input)},
                          input.options().dtype(at::kLong));
   }
-  if (request.for_backward) result.plan = new_plan(input);
+  const at::TensorOptions wide = input.options().dtype(at::kDouble);
+  if (request.divisor && shape.reduction == core::Reduction::kMean)
+    result.divisor = at::empty({}, wide);
+  if (request.scaling_gradients) result.scaling_gradients = at::empty({2}, wide);
   if (request.gradient) {
     result.gradient = request.gradient_buffer.defined() ? request.gradient_buffer
                                                         : new_rows_like(input, input.scalar_type());
@@ -53,22 +50,12 @@ CrossEntropyResult new_outputs(const CrossEntropyProblem& problem, const CrossEn
   return result;
 }
 
-void set_options(core::CrossEntropyCall& call, const LossOptions& options, int64_t classes) {
-  double gain = 1 / options.temperature;
-  if (options.softcap) {
-    call.transform = core::Transform::kTanh;
-    call.slope = options.logit_scale / *options.softcap;
-    gain *= *options.softcap;
-  } else if (options.logit_scale == 0) {
-    call.transform = core::Transform::kLinear;
-    call.slope = 0;
-  } else {
-    if (options.logit_scale < 0) call.transform = core::Transform::kLinear;
-    call.slope = std::copysign(1., options.logit_scale);
-    gain *= std::abs(options.logit_scale);
-  }
-  call.gain = gain;
-  call.rate = gain * core::kLog2E;
+void set_options(core::CrossEntropyCall& call, Binding& binding, const LossOptions& options,
+                 int64_t classes) {
+  call.scaling_options = {options.logit_scale, options.softcap.value_or(0), options.temperature,
+                          binding.values(options.learned_scale, {}),
+                          binding.values(options.learned_temperature, {})};
+  if (!call.scaling_options.is_learned()) call.load_scaling();
   call.smoothing = options.label_smoothing;
   call.smoothing_share = options.label_smoothing / double(classes);
   call.z_loss = options.z_loss;
@@ -82,17 +69,18 @@ at::Tensor merge_partial_lse(const at::Tensor& partial_lse) {
   core::CrossEntropyCall call;
   call.samples = bind_rows(parts.dim() - 1, {{parts, call.logits}});
   call.classes = parts.size(-1);
-  set_options(call, {}, call.classes);
+
   call.lse = output_values(lse);
   kernels::cross_entropy(parts.device(), call);
   return lse;
 }
 
 // Fills a kernel call, and runs it.
-class Pass {
+class CallBuilder {
  public:
-  Pass(const CrossEntropyProblem& problem, const CrossEntropyShape& shape,
-       const CrossEntropyRequest& request, const CrossEntropyResult& result, const Shard& shard)
+  CallBuilder(const CrossEntropyProblem& problem, const CrossEntropyShape& shape,
+              const CrossEntropyRequest& request, const CrossEntropyResult& result,
+              const Shard& shard)
       : problem_(problem),
         shape_(shape),
         request_(request),
@@ -106,11 +94,10 @@ class Pass {
   }
 
   void run() {
-    const bool needs_divisor_first = call_.gradient || call_.target_gradient;
-    if (call_.guess == core::Guess::kMake ||
-        (needs_divisor_first && call_.divisor.is_kept_weight)) {
-      plan();
-    }
+    const bool needs_divisor_first =
+        call_.gradient || call_.target_gradient || call_.scaling_gradients;
+    const bool weighs = needs_divisor_first && call_.divisor.is_kept_weight;
+    if (weighs || call_.guess.role == core::Guess::Role::kMake) plan(weighs);
     kernels::cross_entropy(binding_.device(), call_);
   }
 
@@ -125,8 +112,7 @@ class Pass {
     if (shape_.has_probabilities) {
       probabilities = readable(problem_.target.to(probability_type(problem_)));
     } else {
-      // A backward's targets were checked by its forward.
-      if (!request_.known_plan.defined() && !request_.targets_checked) {
+      if (!request_.targets_checked) {
         check_target_range(problem_.target, options.ignore_index, classes_);
       }
       call_.targets = bind_targets(binding_, problem_.target, options.ignore_index, classes_);
@@ -140,11 +126,11 @@ class Pass {
     call_.classes = logits.size(shape_.class_dim);
     call_.class_weight = binding_.array(problem_.weight, {classes_}, real_type(logits));
     call_.sample_weight = binding_.array(options.sample_weight, shape_.samples, real_type(logits));
-    set_options(call_, options, classes_);
+    set_options(call_, binding_, options, classes_);
     call_.reduction = shape_.reduction;
     if (shape_.reduction != core::Reduction::kMean) return;
-    if (request_.known_plan.defined()) {
-      call_.divisor = divisor_in(request_.known_plan);
+    if (request_.known_divisor.defined()) {
+      call_.divisor.stored = binding_.values(request_.known_divisor, {});
     } else if (options.normalizer.defined()) {
       call_.divisor.stored = binding_.values(options.normalizer, {});
     } else {
@@ -177,7 +163,8 @@ class Pass {
     call_.entropy = output_values(result_.entropy);
     call_.argmax = static_cast<int64_t*>(write_address(result_.argmax));
     call_.summaries = write_address(result_.summaries);
-    call_.plan = plan_in(result_.plan.defined() ? result_.plan : request_.known_plan);
+    call_.kept_divisor = static_cast<double*>(write_address(result_.divisor));
+    call_.scaling_gradients = static_cast<double*>(write_address(result_.scaling_gradients));
   }
 
   void bind_upstream() {
@@ -191,27 +178,24 @@ class Pass {
     call_.default_grad_loss = through_stats ? 0 : 1;
     if (through_stats && !call_.grad_loss) call_.divisor = {};  // which might be 0
     call_.guess = request_.guess;
-    if (call_.guess == core::Guess::kNone) return;
-    // Calls that look alike tend to be the same line of a training loop.
-    call_.history_slot = c10::get_hash(classes_, int(call_.logits.dtype), int(call_.reduction)) %
-                         core::kHistorySlots;
   }
 
-  void plan() {
-    const at::Tensor plan =
-        result_.plan.defined() ? result_.plan : binding_.hold(new_plan(problem_.input));
+  void plan(bool weighs) {
     const core::Dtype real =
         call_.logits.dtype == core::Dtype::kDouble ? core::Dtype::kDouble : core::Dtype::kFloat;
-    kernels::plan_gradient(binding_.device(),
-                           {.samples = call_.samples.count,
-                            .targets = call_.targets,
-                            .class_weight = {const_cast<void*>(call_.class_weight), real},
-                            .divisor = call_.divisor,
-                            .history_slot = call_.history_slot,
-                            .plan = plan_in(plan)});
-    call_.divisor = divisor_in(plan);
-    if (call_.guess == core::Guess::kMake) {
-      call_.grad_loss = {&plan_in(plan)->guess, core::Dtype::kDouble};
+    core::PlanCall plan{.samples = call_.samples.count,
+                        .targets = call_.targets,
+                        .class_weight = {const_cast<void*>(call_.class_weight), real},
+                        .guess = call_.guess};
+    if (weighs) {
+      const at::Tensor& total =
+          binding_.hold(at::empty({}, problem_.input.options().dtype(at::kDouble)));
+      plan.kept_weight = total.mutable_data_ptr<double>();
+      call_.divisor = {.stored = output_values(total)};
+    }
+    kernels::plan_gradient(binding_.device(), plan);
+    if (call_.guess.role == core::Guess::Role::kMake) {
+      call_.grad_loss = {&call_.guess.guessed->value, core::Dtype::kDouble};
     }
   }
 
@@ -252,7 +236,7 @@ CrossEntropyResult run_cross_entropy(const CrossEntropyProblem& problem,
   const at::AutoDispatchBelowADInplaceOrView no_graph;
   const CrossEntropyShape shape = check_cross_entropy(problem, shard, request.stats);
   CrossEntropyResult result = new_outputs(problem, shape, request, shard);
-  if (!problem.input.is_meta()) Pass(problem, shape, request, result, shard).run();
+  if (!problem.input.is_meta()) CallBuilder(problem, shape, request, result, shard).run();
   if (request.target_gradient) {
     result.target_gradient = result.target_gradient.to(problem.target.scalar_type());
   }

@@ -1,4 +1,4 @@
-// One pass of cross entropy, on any device. Every operator of the family is a request for one.
+// One call of cross entropy, on any device. Every operator of the family is a request for one.
 #pragma once
 
 #include "core/cross_entropy_call.h"
@@ -13,6 +13,8 @@ struct CrossEntropyShape {
   bool has_probabilities;
 };
 
+int64_t class_dim_of(const CrossEntropyProblem& problem);
+
 CrossEntropyShape check_cross_entropy(const CrossEntropyProblem& problem, const Shard& shard = {},
                                       bool stats = false);
 
@@ -22,23 +24,25 @@ struct CrossEntropyRequest {
   bool stats = false;
   bool lse = false;  // alone, and in float64
   bool summaries = false;
-  bool for_backward = false;  // a plan, and summaries unless they are cheaper to compute again
+  bool divisor = false;  // of a mean, for its backward
 
   bool gradient = false;
   bool target_gradient = false;
-  at::Tensor gradient_buffer;     // where to write it, which may be the input
-  CrossEntropyUpstream upstream;  // with none of these, the loss's is 1
-  core::Guess guess = core::Guess::kNone;
+  bool scaling_gradients = false;  // of the learned scale and temperature, as two float64 values
+  at::Tensor gradient_buffer;      // where to write it, which may be the input
+  CrossEntropyUpstream upstream;   // with none of these, the loss's is 1
+  core::Guess guess;
 
   at::Tensor known_lse;
-  at::Tensor known_plan;
+  at::Tensor known_divisor;
   bool targets_checked = false;
   int64_t first_row = 0;  // of this chunk, for error messages
 };
 
 // What was not requested is undefined.
 struct CrossEntropyResult {
-  at::Tensor loss, logprob, lse, entropy, argmax, summaries, plan, gradient, target_gradient;
+  at::Tensor loss, logprob, lse, entropy, argmax, summaries, divisor;
+  at::Tensor gradient, target_gradient, scaling_gradients;
 };
 
 CrossEntropyResult run_cross_entropy(const CrossEntropyProblem& problem,

@@ -17,15 +17,21 @@ void check_partial_lse(const at::Tensor& partial_lse, Shape shape, const at::Ten
 
 }  // namespace
 
+int64_t class_dim_of(const CrossEntropyProblem& problem) {
+  const int64_t dims = problem.input.dim();
+  TORCH_CHECK_VALUE(dims > 0, "flashloss: input needs a class dimension, but is a scalar");
+  return at::maybe_wrap_dim(problem.dim.value_or(dims > 1), dims);
+}
+
 CrossEntropyShape check_cross_entropy(const CrossEntropyProblem& problem, const Shard& shard,
                                       bool stats) {
   const at::Tensor &input = problem.input, &target = problem.target;
   check_float("input", input);
-  TORCH_CHECK_VALUE(input.dim() > 0, "flashloss: input needs a class dimension, but is a scalar");
-  const int64_t dim = at::maybe_wrap_dim(problem.dim.value_or(input.dim() > 1), input.dim());
+  const int64_t dim = class_dim_of(problem);
   const Shape samples = sample_shape(input, dim);
   const c10::SymInt classes = shard.total_classes ? *shard.total_classes : input.sym_size(dim);
-  TORCH_CHECK_VALUE(classes > 0, "flashloss: input has no classes in dimension ", dim);
+  TORCH_CHECK_VALUE(classes.sym_gt(0).expect_true(__FILE__, __LINE__),
+                    "flashloss: input has no classes in dimension ", dim);
 
   const bool has_probabilities = target.is_floating_point();
   if (has_probabilities) {

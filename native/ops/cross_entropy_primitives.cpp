@@ -52,16 +52,22 @@ Tensor cross_entropy_with_gradient_(Tensor& input, const Tensor& target,
                                     const OptionalTensor& weight, const LossOptions& options,
                                     std::optional<int64_t> dim, const OptionalTensor& partial_lse,
                                     const OptionalTensor& grad_output) {
-  const CrossEntropyProblem problem{input,   target, weight.value_or(Tensor()),
-                                    options, dim,    partial_lse.value_or(Tensor())};
-  const CrossEntropyUpstream upstream = checked_upstream(problem, grad_output);
+  CrossEntropyProblem problem{input,   target, weight.value_or(Tensor()),
+                              options, dim,    partial_lse.value_or(Tensor())};
+  CrossEntropyUpstream upstream = checked_upstream(problem, grad_output);
   if (!input.is_meta()) {
-    at::assert_no_internal_overlap(input);
-    CrossEntropyProblem::for_each_member(problem, [&]<class Member>(const Member& member) {
+    check_no_internal_overlap("input", input);
+    const auto set_apart = [&]<class Member>(const char*, Member& member) {
       if constexpr (std::is_same_v<Member, Tensor>) {
-        if (&member != &problem.input && member.defined()) at::assert_no_overlap(input, member);
+        if (&member == &problem.input || !member.defined() || !member.is_alias_of(input)) return;
+        at::assert_no_overlap(input, member);
+        // That check passes whatever has gaps, without looking.
+        if (at::get_overlap_status(input, member) == at::MemOverlapStatus::TooHard)
+          member = member.clone();
       }
-    });
+    };
+    CrossEntropyProblem::for_each_member(problem, set_apart);
+    CrossEntropyUpstream::for_each_member(upstream, set_apart);
     input.unsafeGetTensorImpl()->bump_version();
   }
   const bool in_place = fits_any_layout(input) || input.is_contiguous();
@@ -79,25 +85,26 @@ Tensor summarize_shard(const CrossEntropyProblem& problem, const Shard& shard, b
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> traced_cross_entropy_forward(
-    const CrossEntropyProblem& problem, const Shard& shard, bool stats) {
-  const CrossEntropyResult result =
-      run_cross_entropy(problem, {.loss = true, .stats = stats, .for_backward = true}, shard);
+    bool summaries, const CrossEntropyProblem& problem, const Shard& shard, bool stats) {
+  const CrossEntropyResult result = run_cross_entropy(
+      problem, {.loss = true, .stats = stats, .summaries = summaries, .divisor = true}, shard);
   return all_defined(problem.input, result.loss, result.logprob, result.lse, result.entropy,
-                     result.argmax, result.summaries, result.plan);
+                     result.argmax, result.summaries, result.divisor);
 }
 
-std::tuple<Tensor, Tensor> traced_cross_entropy_backward(const CrossEntropyUpstream& upstream,
-                                                         const Tensor& plan,
-                                                         std::array<bool, 2> needed,
-                                                         const CrossEntropyProblem& problem,
-                                                         const Shard& shard) {
+std::tuple<Tensor, Tensor, Tensor> traced_cross_entropy_backward(
+    const CrossEntropyUpstream& upstream, const OptionalTensor& divisor, std::array<bool, 3> needed,
+    const CrossEntropyProblem& problem, const Shard& shard) {
   const CrossEntropyResult result = run_cross_entropy(problem,
                                                       {.gradient = needed[0],
                                                        .target_gradient = needed[1],
+                                                       .scaling_gradients = needed[2],
                                                        .upstream = upstream,
-                                                       .known_plan = plan},
+                                                       .known_divisor = divisor.value_or(Tensor()),
+                                                       .targets_checked = true},
                                                       shard);
-  return all_defined(problem.input, result.gradient, result.target_gradient);
+  return all_defined(problem.input, result.gradient, result.target_gradient,
+                     result.scaling_gradients);
 }
 
 }  // namespace flashloss::ops

@@ -222,7 +222,8 @@ class ChunkedPass {
                                 .upstream = upstream_,
                                 .targets_checked = true,
                                 .first_row = first};
-    CrossEntropyUpstream::for_each_member(request.upstream, [&](Tensor& all) { all = part(all); });
+    CrossEntropyUpstream::for_each_member(request.upstream,
+                                          [&](const char*, Tensor& all) { all = part(all); });
     const CrossEntropyResult result = run_cross_entropy(chunk, request);
     for (const auto output : kOutputs) {
       if ((result.*output).defined())
@@ -258,7 +259,7 @@ Tensor mean_divisor(const LinearProblem& problem) {
     return on_device(options.normalizer, problem.input.device()).to(at::kDouble);
   }
   return weigh_kept_targets(problem.target, problem.weight, options.ignore_index,
-                            problem.linear_weight.size(0))[0];
+                            problem.linear_weight.size(0));
 }
 
 }  // namespace
@@ -310,7 +311,7 @@ LinearResult run_linear(const LinearProblem& problem, const CrossEntropyRequest&
   if (reduces && request.loss && has_sums) upstream.grad_loss = divisor.reciprocal();
   if (has_sums && input.scalar_type() == at::kHalf) {
     const Tensor scale = half_gradient_scale(problem, upstream);
-    CrossEntropyUpstream::for_each_member(upstream, [&](Tensor& gradient) {
+    CrossEntropyUpstream::for_each_member(upstream, [&](const char*, Tensor& gradient) {
       if (gradient.defined()) gradient = gradient * scale;
     });
     result.factor.div_(scale);

@@ -78,8 +78,10 @@ at::Tensor nll_backward(const at::Tensor& grad_output, const at::Tensor& total_w
   } else if (call.divisor.is_kept_weight) {
     // A 16-bit total has been rounded, and may have overflowed.
     call.total_weight = binding.values(total_weight, {});
-    call.divisor = divisor_in(binding.hold(weigh_kept_targets(
-        problem.target, problem.weight, problem.ignore_index, call.targets.classes)));
+    call.divisor.stored =
+        binding.values(weigh_kept_targets(problem.target, problem.weight, problem.ignore_index,
+                                          call.targets.classes),
+                       {});
   }
   kernels::nll_backward(binding.device(), call);
   return gradient;

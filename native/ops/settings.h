@@ -11,7 +11,8 @@ using Setting = std::atomic<int64_t>;
 extern Setting one_pass_gradient;
 extern Setting check_targets;
 extern Setting skip_ignored_tokens;
-// Smaller logits are still in cache at the backward, so a guess would only add a launch.
+extern Setting max_saved_bytes;  // negative if the head is to choose
+// For the tests, which need guesses on small tensors.
 extern Setting one_pass_min_bytes;
 
 }  // namespace flashloss::settings

@@ -2,12 +2,14 @@
 
 #include <ATen/ATen.h>
 
+#include "core/plan.h"
 #include "generated/DeviceKernels.h"
 #include "ops/settings.h"
 
 namespace flashloss::ops {
 
 int64_t count_kept_targets(const at::Tensor& target, int64_t ignore_index, int64_t classes) {
+  check_storage("target", target);
   Binding binding(at::kCPU);
   const core::IndexTargets targets = bind_targets(binding, target.cpu(), ignore_index, classes);
   int64_t kept = 0;
@@ -29,30 +31,20 @@ void check_target_range(const at::Tensor& target, int64_t ignore_index, int64_t 
 
 core::IndexTargets bind_targets(Binding& binding, const at::Tensor& target, int64_t ignore_index,
                                 int64_t classes) {
+  check_storage("target", target);
   return {read_address(binding.hold(target.contiguous())), dtype_of(target), ignore_index, classes};
 }
-
-at::Tensor new_plan(const at::Tensor& input) {
-  return at::empty({sizeof(core::Plan) / sizeof(double)}, input.options().dtype(at::kDouble));
-}
-
-core::Plan* plan_in(const at::Tensor& plan) {
-  return static_cast<core::Plan*>(write_address(plan));
-}
-
-core::Divisor divisor_in(const at::Tensor& plan) { return {.stored = output_values(plan)}; }
 
 at::Tensor weigh_kept_targets(const at::Tensor& target, const at::Tensor& weight,
                               int64_t ignore_index, int64_t classes) {
   Binding binding(target.device());
-  const at::Tensor plan = new_plan(target);
+  const at::Tensor total = at::empty({}, target.options().dtype(at::kDouble));
   kernels::plan_gradient(binding.device(),
                          {.samples = target.numel(),
                           .targets = bind_targets(binding, target, ignore_index, classes),
                           .class_weight = binding.values(weight, {classes}),
-                          .divisor = {.is_kept_weight = true},
-                          .plan = plan_in(plan)});
-  return plan;
+                          .kept_weight = total.mutable_data_ptr<double>()});
+  return total;
 }
 
 }  // namespace flashloss::ops

@@ -1,7 +1,6 @@
 // Index targets: their check on the host, and the divisor that they give a mean.
 #pragma once
 
-#include "core/plan.h"
 #include "ops/binding.h"
 
 namespace flashloss::ops {
@@ -15,12 +14,7 @@ void check_target_range(const at::Tensor& target, int64_t ignore_index, int64_t 
 core::IndexTargets bind_targets(Binding& binding, const at::Tensor& target, int64_t ignore_index,
                                 int64_t classes);
 
-// A core::Plan lives in a float64 tensor, whose first element is the divisor.
-at::Tensor new_plan(const at::Tensor& input);
-core::Plan* plan_in(const at::Tensor& plan);
-core::Divisor divisor_in(const at::Tensor& plan);
-
-// A plan whose divisor is the kept targets' weight.
+// The kept targets' weight, as a 0-dim float64 tensor.
 at::Tensor weigh_kept_targets(const at::Tensor& target, const at::Tensor& weight,
                               int64_t ignore_index, int64_t classes);
 

@@ -90,8 +90,12 @@ Tensor cross_entropy(const Tensor& self, const Tensor& target,
     if (weight.defined()) dtype = at::promote_types(dtype, weight.scalar_type());
   }
   const LossOptions options{ignore_index.expect_int(), reduction_name(reduction), label_smoothing};
-  return autograd::cross_entropy_as(
-      {dtype == at::kDouble ? self.to(dtype) : self, target, weight, options}, dtype);
+  // Stock saves smoothed probabilities, not the caller's, who may therefore reuse those at once.
+  const bool copies_target =
+      target.is_floating_point() && label_smoothing > 0 && autograd::needs_gradient(self);
+  return autograd::cross_entropy_as({dtype == at::kDouble ? self.to(dtype) : self,
+                                     copies_target ? target.clone() : target, weight, options},
+                                    dtype);
 }
 
 const char* refuse_nll_forward(const Tensor& self, const Tensor& target,

@@ -1,5 +1,8 @@
 #include "override/counters.h"
 
+#include <cstring>
+#include <map>
+
 #include "generated/Operators.h"
 
 namespace flashloss::override {
@@ -23,20 +26,27 @@ std::string json_object(Map& entries, Format format) {
 }  // namespace
 
 void Counter::count_fallback(const char* reason) {
-  const std::lock_guard lock(mutex_);
-  ++fallbacks_[reason];
+  for (Fallback& fallback : fallbacks_) {
+    const char* taken = nullptr;
+    if (fallback.reason.compare_exchange_strong(taken, reason) || std::strcmp(taken, reason) == 0) {
+      ++fallback.count;
+      return;
+    }
+  }
 }
 
 void Counter::reset() {
-  const std::lock_guard lock(mutex_);
   fused_ = 0;
-  fallbacks_.clear();
+  for (Fallback& fallback : fallbacks_) fallback.count = 0;
 }
 
 std::string Counter::json() {
-  const std::lock_guard lock(mutex_);
+  std::map<std::string, int64_t> counts;
+  for (const Fallback& fallback : fallbacks_) {
+    if (const int64_t count = fallback.count) counts[fallback.reason.load()] = count;
+  }
   return c10::str(R"({"fused":)", fused_.load(), R"(,"fallbacks":)",
-                  json_object(fallbacks_, std::identity()), "}");
+                  json_object(counts, std::identity()), "}");
 }
 
 Counter& counter_for(const char* operator_name) { return counters()[operator_name]; }

@@ -3,12 +3,12 @@
 
 #include <atomic>
 #include <cstdint>
-#include <map>
-#include <mutex>
+
 #include <string>
 
 namespace flashloss::override {
 
+// It takes no lock, which a fork could leave held.
 class Counter {
  public:
   void count_fused() { fused_.fetch_add(1, std::memory_order_relaxed); }
@@ -17,9 +17,13 @@ class Counter {
   std::string json();
 
  private:
+  struct Fallback {
+    std::atomic<const char*> reason = nullptr;
+    std::atomic<int64_t> count = 0;
+  };
+
   std::atomic<int64_t> fused_ = 0;
-  std::mutex mutex_;
-  std::map<std::string, int64_t> fallbacks_;
+  Fallback fallbacks_[32];  // more than there are reasons
 };
 
 // Called only while the library loads.

@@ -7,6 +7,7 @@
 #include <torch/library.h>
 
 #include "autograd/tensor_kinds.h"
+#include "ops/device_kernel.h"
 #include "override/counters.h"
 
 namespace flashloss::override {
@@ -56,8 +57,11 @@ template <class Argument>
 const char* refuse_kind(const Argument& argument) {
   if constexpr (std::is_same_v<Argument, at::Tensor>) {
     if (argument.key_set().has(c10::DispatchKey::Python)) return "tensor subclass";
-    if (!autograd::is_plain(argument)) return "wrapped or special tensor";
+    if (!autograd::is_ordinary(argument)) return "wrapped or special tensor";
     if (autograd::has_tangent(argument)) return "forward-mode gradient";
+    if (argument.defined() && argument.is_cuda() && why_unusable(argument.device())) {
+      return "not built for this GPU";
+    }
   } else if constexpr (std::is_same_v<Argument, std::optional<at::Tensor>>) {
     if (argument) return refuse_kind(*argument);
   }
@@ -100,7 +104,7 @@ Result route(const Site& site, c10::DispatchKeySet keys, Guard guard, Fused fuse
   if (is_on(keys) && !Site::is_inside_stock()) {
     const char* reason = nullptr;
     ((reason = reason ? reason : refuse_kind(inputs)), ...);
-    if (!reason && !autograd::thread_is_plain()) reason = "tracing, dispatch mode or transform";
+    if (!reason && !autograd::thread_is_unwatched()) reason = "tracing, dispatch mode or transform";
     if (!reason) reason = guard(inputs...);
     if (!reason) {
       if constexpr (sizeof...(Outs) == 0) {

@@ -7,6 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from . import _library  # noqa: F401  (registers the operators)
+from ._arguments import index_to_ignore, operator_options, require_tensors
 
 _ops = torch.ops.flashloss
 
@@ -30,12 +31,12 @@ class CrossEntropyStats(NamedTuple):
 class LossOptions(TypedDict, total=False):
     """The keywords of every form of cross entropy, named once for the overloads."""
 
-    ignore_index: int
+    ignore_index: int | None
     reduction: str
     label_smoothing: float
-    logit_scale: float
+    logit_scale: Tensor | float
     softcap: float | None
-    temperature: float
+    temperature: Tensor | float
     z_loss: float
     sample_weight: Tensor | None
     normalizer: Tensor | float | None
@@ -51,13 +52,6 @@ class LinearOptions(LossOptions, total=False):
     linear_bias: Tensor | None
     chunk_size: int | None
     weight: Tensor | None
-
-
-def normalizer_tensor(normalizer: Tensor | float | None, input: Tensor) -> Tensor | None:
-    if normalizer is None or isinstance(normalizer, Tensor):
-        return normalizer
-    # Unlike torch.tensor, this copies nothing from the host, so a CUDA graph can capture it.
-    return torch.full((), normalizer, dtype=torch.float64, device=input.device)
 
 
 @overload
@@ -92,13 +86,13 @@ def cross_entropy(
     target: Tensor,
     weight: Tensor | None = None,
     *,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     dim: int | None = None,
-    logit_scale: float = 1.0,
+    logit_scale: Tensor | float = 1.0,
     softcap: float | None = None,
-    temperature: float = 1.0,
+    temperature: Tensor | float = 1.0,
     z_loss: float = 0.0,
     sample_weight: Tensor | None = None,
     normalizer: Tensor | float | None = None,
@@ -114,9 +108,10 @@ def cross_entropy(
         input: Logits, with any strides.
         target: Class indices (int64, int32 or uint8), or probabilities in the shape of `input`.
         dim: The class dimension. None means 1, or 0 for a single sample.
-        logit_scale: Multiplies the logits before the softcap.
+        ignore_index: The target of samples that do not count. None means -100.
+        logit_scale: Multiplies the logits before the softcap. A 0-dim tensor gets its gradient.
         softcap: The bound of the scaled logits. None leaves them unbounded.
-        temperature: Divides the logits after the softcap.
+        temperature: Divides the logits after the softcap. It too may be a 0-dim tensor.
         z_loss: Adds `z_loss * logsumexp**2` to each kept sample's loss, without class weights.
         sample_weight: Multiplies each sample's loss, and leaves the divisor of "mean" alone. It
             broadcasts to the samples.
@@ -126,20 +121,24 @@ def cross_entropy(
         inplace_backward: Lets the gradient take the memory of `input` if nothing else holds it.
         return_stats: Returns `CrossEntropyStats` instead of the loss. Needs class indices.
     """
+    require_tensors(input=input, target=target)
     operator = _ops.cross_entropy_with_stats if return_stats else _ops.cross_entropy
     result = operator.default(
         input,
         target,
         weight,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        temperature=temperature,
-        z_loss=z_loss,
-        sample_weight=sample_weight,
-        normalizer=normalizer_tensor(normalizer, input),
+        **operator_options(
+            input,
+            ignore_index,
+            reduction,
+            label_smoothing,
+            logit_scale,
+            softcap,
+            temperature,
+            z_loss,
+            sample_weight,
+            normalizer,
+        ),
         dim=dim,
         partial_lse=partial_lse,
         inplace_backward=inplace_backward,
@@ -182,12 +181,12 @@ def linear_cross_entropy(
     linear_bias: Tensor | None = None,
     chunk_size: int | None = None,
     weight: Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-    logit_scale: float = 1.0,
+    logit_scale: Tensor | float = 1.0,
     softcap: float | None = None,
-    temperature: float = 1.0,
+    temperature: Tensor | float = 1.0,
     z_loss: float = 0.0,
     sample_weight: Tensor | None = None,
     normalizer: Tensor | float | None = None,
@@ -204,6 +203,7 @@ def linear_cross_entropy(
         linear_bias: Shape (classes,).
         chunk_size: How many tokens' logits exist at once. None chooses from the shapes.
     """
+    require_tensors(input=input, linear_weight=linear_weight, target=target)
     operator = _ops.linear_cross_entropy_with_stats if return_stats else _ops.linear_cross_entropy
     result = operator.default(
         input,
@@ -212,15 +212,18 @@ def linear_cross_entropy(
         linear_bias=linear_bias,
         chunk_size=chunk_size,
         weight=weight,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        temperature=temperature,
-        z_loss=z_loss,
-        sample_weight=sample_weight,
-        normalizer=normalizer_tensor(normalizer, input),
+        **operator_options(
+            input,
+            ignore_index,
+            reduction,
+            label_smoothing,
+            logit_scale,
+            softcap,
+            temperature,
+            z_loss,
+            sample_weight,
+            normalizer,
+        ),
     )
     return CrossEntropyStats(*result) if return_stats else result
 
@@ -229,17 +232,19 @@ def nll_loss(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     reduction: str = "mean",
 ) -> Tensor:
     """`F.nll_loss`, in float32 for 16-bit input. Targets may be int64, int32 or uint8."""
-    return _ops.nll_loss.default(input, target, weight, ignore_index, reduction)
+    require_tensors(input=input, target=target)
+    return _ops.nll_loss.default(input, target, weight, index_to_ignore(ignore_index), reduction)
 
 
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "mean"
 ) -> Tensor:
     """`F.binary_cross_entropy`, in float32 for 16-bit input. Labels may be integers or bools."""
+    require_tensors(input=input, target=target)
     return _ops.binary_cross_entropy.default(input, target, weight, reduction)
 
 
@@ -254,6 +259,7 @@ def binary_cross_entropy_with_logits(
 
     Labels may be integers or bools.
     """
+    require_tensors(input=input, target=target)
     return _ops.binary_cross_entropy_with_logits.default(
         input, target, weight, reduction, pos_weight
     )
@@ -261,4 +267,5 @@ def binary_cross_entropy_with_logits(
 
 def soft_margin_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
     """`F.soft_margin_loss`, in float32 for 16-bit input. Labels may be integers."""
+    require_tensors(input=input, target=target)
     return _ops.soft_margin_loss.default(input, target, reduction)

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ._functional import CrossEntropyStats, LossOptions, normalizer_tensor
+from ._arguments import operator_options, require_tensors
+from ._functional import CrossEntropyStats, LossOptions
 
 __all__ = ["cross_entropy"]
 
@@ -46,13 +47,13 @@ def cross_entropy(
     vocab_start: int | None = None,
     total_classes: int | None = None,
     weight: Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     dim: int | None = None,
-    logit_scale: float = 1.0,
+    logit_scale: Tensor | float = 1.0,
     softcap: float | None = None,
-    temperature: float = 1.0,
+    temperature: Tensor | float = 1.0,
     z_loss: float = 0.0,
     sample_weight: Tensor | None = None,
     normalizer: Tensor | float | None = None,
@@ -62,8 +63,9 @@ def cross_entropy(
     """`flashloss.cross_entropy` of logits whose classes are split between ranks.
 
     Every rank passes the same samples and options, and gets the same result as a plain tensor. The
-    forward makes one all-gather and the backward none. Only `shard` and `target` get gradients, and
-    only first ones. Arguments not listed are as in `flashloss.cross_entropy`.
+    forward makes one all-gather, and the backward only an all-reduce for each learned scale or
+    temperature. Weights get no gradients, and there are no second ones.
+    Arguments not listed are as in `flashloss.cross_entropy`.
 
     Args:
         shard: This rank's consecutive classes of the logits, however many or few. Or a DTensor
@@ -76,6 +78,7 @@ def cross_entropy(
     """
     from torch.distributed.tensor import DTensor  # takes a second, so not at `import flashloss`
 
+    require_tensors(shard=shard, target=target)
     class_dim = _class_dim(shard, dim)
     if isinstance(shard, DTensor):
         if not (group is None and vocab_start is None and total_classes is None):
@@ -103,16 +106,18 @@ def cross_entropy(
         vocab_start = min(rank * chunk, total_classes)
 
     tensors = input, local("target", target, target.is_floating_point()), local("weight", weight)
-    options = {
-        "ignore_index": ignore_index,
-        "reduction": reduction,
-        "label_smoothing": label_smoothing,
-        "logit_scale": logit_scale,
-        "softcap": softcap,
-        "temperature": temperature,
-        "z_loss": z_loss,
-        "sample_weight": local("sample_weight", sample_weight),
-        "normalizer": normalizer_tensor(local("normalizer", normalizer), input),
+    options = operator_options(
+        input,
+        ignore_index,
+        reduction,
+        label_smoothing,
+        _shared(local("logit_scale", logit_scale), group),
+        softcap,
+        _shared(local("temperature", temperature), group),
+        z_loss,
+        local("sample_weight", sample_weight),
+        local("normalizer", normalizer),
+    ) | {
         "dim": dim,
         "first_class": vocab_start,
         "total_classes": total_classes,
@@ -124,6 +129,25 @@ def cross_entropy(
         *tensors, **options, summaries=summaries, inplace_backward=inplace_backward
     )
     return CrossEntropyStats(*results) if return_stats else results[0]
+
+
+class _SumGradientOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, value: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+        context.group = group
+        return value.view_as(value)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=context.group)
+        return total, None
+
+
+def _shared(value: Any, group: dist.ProcessGroup | None) -> Any:
+    """A value that every rank holds, whose gradient has a part from each rank's classes."""
+    is_learned = isinstance(value, Tensor) and value.requires_grad
+    return _SumGradientOverRanks.apply(value, group) if is_learned else value
 
 
 def _class_dim(shard: Tensor, dim: int | None) -> int:

@@ -48,13 +48,13 @@ class CrossEntropyLoss(_Loss):
         self,
         weight: Tensor | None = None,
         *,
-        ignore_index: int = -100,
+        ignore_index: int | None = -100,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
         dim: int | None = None,
-        logit_scale: float = 1.0,
+        logit_scale: Tensor | float = 1.0,
         softcap: float | None = None,
-        temperature: float = 1.0,
+        temperature: Tensor | float = 1.0,
         z_loss: float = 0.0,
         inplace_backward: bool = False,
         return_stats: bool = False,
@@ -104,12 +104,12 @@ class LinearCrossEntropyLoss(_Loss):
         weight: Tensor | None = None,
         *,
         chunk_size: int | None = None,
-        ignore_index: int = -100,
+        ignore_index: int | None = -100,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
-        logit_scale: float = 1.0,
+        logit_scale: Tensor | float = 1.0,
         softcap: float | None = None,
-        temperature: float = 1.0,
+        temperature: Tensor | float = 1.0,
         z_loss: float = 0.0,
         return_stats: bool = False,
     ) -> None:
@@ -151,7 +151,7 @@ class NLLLoss(_Loss):
     """`flashloss.nll_loss` as a module."""
 
     def __init__(
-        self, weight: Tensor | None = None, ignore_index: int = -100, reduction: str = "mean"
+        self, weight: Tensor | None = None, ignore_index: int | None = -100, reduction: str = "mean"
     ) -> None:
         super().__init__({"weight": weight}, ignore_index=ignore_index, reduction=reduction)
 

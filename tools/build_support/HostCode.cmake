@@ -13,6 +13,7 @@ function(add_host_objects name)
   set_target_properties(${name} PROPERTIES CXX_STANDARD 20 CXX_EXTENSIONS OFF)
   target_include_directories(${name} SYSTEM PRIVATE ${TORCH_INCLUDE_DIRS})
   target_compile_options(${name} PRIVATE
+      -O2 # The kernels ask for more; the rest gains nothing by it but compile time.
       -Wall
       -fopenmp # Without it at::parallel_for is silently serial.
       -ffp-contract=off # One formula gives the same bits wherever it is inlined.
@@ -28,6 +29,6 @@ function(add_cpu_kernel_objects name capability)
   target_compile_definitions(${name} PRIVATE
       CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
   # GCC 12 mistakes the undefined vectors in its own AVX-512 header for faults.
-  target_compile_options(${name} PRIVATE ${${capability}_FLAGS}
+  target_compile_options(${name} PRIVATE -O3 ${${capability}_FLAGS}
       -Wno-uninitialized -Wno-maybe-uninitialized)
 endfunction()

@@ -20,7 +20,7 @@ def _declarations(kernel: DeviceKernel) -> Iterator[str]:
 
 def _table(kernel: DeviceKernel) -> str:
     on_cpu = f"FLASHLOSS_BEST_CPU_KERNEL({kernel.name})" if "CPU" in kernel.backends else "nullptr"
-    return f"DeviceKernel<core::{kernel.call}> kernels::{kernel.name}{{{on_cpu}}};"
+    return f'DeviceKernel<core::{kernel.call}> kernels::{kernel.name}{{"{kernel.name}", {on_cpu}}};'
 
 
 def _cuda_registration(manifest: Manifest) -> Iterator[str]:

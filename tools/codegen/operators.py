@@ -50,7 +50,8 @@ def _struct(group: Group) -> Iterator[str]:
     yield from map(_member, group.parameters)
     yield "  template <class Self, class Visit>"
     yield "  static void for_each_member(Self& self, Visit&& visit) {"
-    yield from (f"    visit({path});" for path, _ in _members(group, "self"))
+    for path, _ in _members(group, "self"):
+        yield f'    visit("{path.rpartition(".")[2]}", {path});'
     yield "  }"
     yield "};"
 
@@ -90,6 +91,9 @@ def _wrappers(operator: Operator, passed: str) -> Iterator[str]:
     result, arguments = cpp.return_type(operator.schema), cpp.arguments(operator.schema)
     for kernel in _kernels(operator):
         yield f"static {result} {_wrapper_name(operator, kernel)}({cpp.declared(arguments)}) {{"
+        # The dispatcher lets None stand for any tensor.
+        required = [argument.name for argument in arguments if str(argument.type) == "Tensor"]
+        yield from (f'  require_tensor("{name}", {name});' for name in required)
         yield f"  return {kernel}({passed});"
         yield "}"
 
@@ -123,6 +127,9 @@ def _libraries(operators: list[Operator]) -> Iterator[str]:
 def _registration(manifest: Manifest) -> Iterator[str]:
     yield "static std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {"
     yield "  return tensor.defined() ? std::optional(tensor) : std::nullopt;"
+    yield "}"
+    yield "static void require_tensor(const char* name, const at::Tensor& tensor) {"
+    yield '  TORCH_CHECK_TYPE(tensor.defined(), "flashloss: ", name, " must not be None");'
     yield "}"
     for operator in manifest.operators:
         yield from _wrappers(operator, _passed(operator))

@@ -1,6 +1,6 @@
 // A cluster to each row and a block to each slice. The row stays in shared memory while its sum is
 // reduced, so the logits are read once and the gradient is written once.
-#include "cuda/kernels/row_pass.cuh"
+#include "cuda/kernels/row_slice.cuh"
 #include "cuda/kernels/staged_slice.cuh"
 #include "cuda/reduce/cluster.cuh"
 
@@ -31,19 +31,20 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
     return;
   }
 
-  StagedSlice<T> staged({slice.in(call.logits).data, slice.count}, shared);
+  __shared__ StageBarriers barriers;
+  StagedSlice<T> staged({slice.in(call.logits).data, slice.count}, shared, barriers);
   const typename Slice::Elements logits{staged.data(), slice.count};
   // Without a guess to write, the blocks need nothing from one another.
   const ClusterExchange<RowSummary<Real>> exchange(writes_gradient ? cut.slices : 1);
   const Real upstream = call.shared_upstream();
   RowSummary<Real> own = slice.summarize(team, logits, [&](int end) { staged.await(end); });
-  merge_in_team<Slice::kPlain>(call, team, own);
+  merge_in_team<Slice::kBasic>(call, team, own);
   own.target_logit = Real(slice.target_logit(logits, target));
   if (!writes_gradient) return store(own);
 
   const Words<RowSummary<Real>>* parts = exchange.gather(own, part);
   const RowSummary<Real> summary =
-      merge_parts<Slice::kPlain, Real>(call, AdjacentTeam{merging_lanes(cut.slices)}, cut.slices,
+      merge_parts<Slice::kBasic, Real>(call, AdjacentTeam{merging_lanes(cut.slices)}, cut.slices,
                                        [&](int index) { return parts[index].value(); });
   store(own);
   slice.write_gradient(team, logits, target,
@@ -52,12 +53,6 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
 }
 
 }  // namespace
-
-bool on_chip_kernel_was_compiled() {
-  cudaFuncAttributes attributes{};
-  cudaFuncGetAttributes(&attributes, on_chip<float, Variant::kPlain>);
-  return attributes.ptxVersion >= 90;
-}
 
 bool launch_on_chip(const Launch& launch, const CrossEntropyCall& call, RowCut cut) {
   bool fits = true;
@@ -74,7 +69,8 @@ bool launch_on_chip(const Launch& launch, const CrossEntropyCall& call, RowCut c
     // Always the largest, so that threads that launch at once cannot lower it for one another.
     cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                          kLargestOnChipSliceBytes + kStagingSlackBytes);
-    if (cut.slices > kPortableClusterBlocks) {
+    // A partition of a GPU may lack the room for even a small cluster.
+    if (cut.slices > 1) {
       int clusters = 0;
       cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
       if (cudaOccupancyMaxActiveClusters(&clusters, kernel, &config) != cudaSuccess) {

@@ -1,10 +1,30 @@
 // Cross entropy in steps, each of which streams: summarise slices of rows, merge the summaries into
 // outputs, and write gradients from the merged summaries.
-#include "cuda/kernels/row_pass.cuh"
+#include "cuda/kernels/row_slice.cuh"
 #include "cuda/reduce/grid.cuh"
 
 namespace flashloss::cuda {
 namespace {
+
+// The call with its learned scale and temperature read, which the host cannot do without waiting.
+// The whole block calls it.
+template <bool kMayBeLearned>
+__device__ __forceinline__ const CrossEntropyCall& with_scaling_loaded(
+    const CrossEntropyCall& given) {
+  if constexpr (kMayBeLearned) {
+    __shared__ Words<CrossEntropyCall> copy;
+    CrossEntropyCall& call = reinterpret_cast<CrossEntropyCall&>(copy);
+    for (int i = threadIdx.x; i < sizeof(given) / 4; i += blockDim.x) {
+      copy.word[i] = reinterpret_cast<const uint32_t*>(&given)[i];
+    }
+    __syncthreads();
+    if (threadIdx.x == 0 && given.scaling_options.is_learned()) call.load_scaling();
+    __syncthreads();
+    return call;
+  } else {
+    return given;
+  }
+}
 
 int64_t count_pieces(const CrossEntropyCall& call, const RowCut& cut) {
   return core::divide_up(call.samples.count, cut.team.per_block) * cut.slices;
@@ -38,10 +58,11 @@ __device__ __forceinline__ RowSummary<Real> known_summary(const CrossEntropyCall
 // reduction. `runs` cuts the rows into those.
 template <class T, Variant kVariant>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
-    summarize_slices(const __grid_constant__ CrossEntropyCall call, RowCut cut, RowCut runs,
+    summarize_slices(const __grid_constant__ CrossEntropyCall given, RowCut cut, RowCut runs,
                      int run_length) {
   using Slice = RowSlice<T, kVariant>;
   using Real = typename Slice::Real;
+  const CrossEntropyCall& call = with_scaling_loaded<Slice::kGeneral>(given);
   const auto team = Slice::team_of(cut.team);
   for_each_slice<Slice>(call, runs, [&](const Slice& run, int run_index) {
     const bool has_row = run.count > 0;
@@ -58,7 +79,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
       if (target.label.kept)
         all_logits.prefetch(done + slice.count, Slice::kBatch * team.size * Slice::kSize,
                             team.rank());
-      merge_in_team<Slice::kPlain>(call, team, summary);
+      merge_in_team<Slice::kBasic>(call, team, summary);
       summary.target_logit = Real(target_logit);
       if (has_row && team.rank() == 0) {
         static_cast<RowSummary<Real>*>(call.summaries)[index * call.samples.count + run.row] =
@@ -68,10 +89,11 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
   });
 }
 
-template <class T>
+template <class T, bool kLearned>
 __global__ void __launch_bounds__(kBlockThreads)
-    finish_rows(const __grid_constant__ CrossEntropyCall call, GridScratch scratch) {
+    finish_rows(const __grid_constant__ CrossEntropyCall given, GridScratch scratch) {
   using Real = core::RealOf<T>;
+  const CrossEntropyCall& call = with_scaling_loaded<kLearned>(given);
   const AdjacentTeam team{merging_lanes(call.known_parts)};
   const int per_block = kBlockThreads / team.size;
   core::Totals totals;
@@ -99,11 +121,12 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 template <class T, Variant kVariant>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
-    gradient_slices(const __grid_constant__ CrossEntropyCall call, RowCut cut,
+    gradient_slices(const __grid_constant__ CrossEntropyCall given, RowCut cut,
                     core::UpstreamHistory* histories) {
   using Slice = RowSlice<T, kVariant>;
   using Real = typename Slice::Real;
-  if (grid_thread() == 0) call.record_upstream(histories);
+  const CrossEntropyCall& call = with_scaling_loaded<Slice::kGeneral>(given);
+  if (grid_thread() == 0) call.guess.learn(call.grad_loss, histories);
   if (!call.writes_gradient()) return;
   const Real upstream = call.shared_upstream();
   const auto team = Slice::team_of(cut.team);
@@ -120,9 +143,10 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
 
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads)
-    target_gradient(const __grid_constant__ CrossEntropyCall call, RowCut cut) {
+    target_gradient(const __grid_constant__ CrossEntropyCall given, RowCut cut) {
   using Slice = RowSlice<T, Variant::kGeneral>;
   using Real = typename Slice::Real;
+  const CrossEntropyCall& call = with_scaling_loaded<true>(given);
   const Real upstream = call.shared_upstream();
   const auto team = Slice::team_of(cut.team);
   for_each_slice<Slice>(call, cut, [&](Slice slice, int) {
@@ -146,6 +170,37 @@ __global__ void __launch_bounds__(kBlockThreads)
   });
 }
 
+template <class T>
+__global__ void __launch_bounds__(kBlockThreads)
+    scaling_gradients(const __grid_constant__ CrossEntropyCall given, RowCut cut,
+                      GridScratch scratch) {
+  using Slice = RowSlice<T, Variant::kGeneral>;
+  using Real = typename Slice::Real;
+  const CrossEntropyCall& call = with_scaling_loaded<true>(given);
+  const Real upstream = call.shared_upstream();
+  const auto team = Slice::team_of(cut.team);
+  core::ScalingSums sums;
+  for_each_slice<Slice>(call, cut, [&](Slice slice, int) {
+    if (slice.count == 0) return;
+    const RowTarget target(call, slice.row);
+    if (!target.label.kept) return;
+    const core::RowGradient<Real> terms =
+        typename Slice::Row(call, slice.row, target, known_summary<Real>(call, slice.row))
+            .gradient_for_z(upstream);
+    const auto logits = slice.in(call.logits);
+    const typename Slice::SoftTargets soft(call, slice.row, slice.first, slice.count);
+#pragma unroll 2
+    for (int i = team.rank(); i < slice.count; i += team.size) {
+      sums = sums + core::scaling_terms<typename Slice::Math>(call, terms, soft.of_element(i),
+                                                              Real(logits[i]),
+                                                              slice.first + i == target.column);
+    }
+  });
+  grid_sum(sums, scratch, [&](core::ScalingSums total) {
+    total.store_gradients(call.scaling_options, call.scaling_gradients);
+  });
+}
+
 }  // namespace
 
 void launch_summarize_slices(const Launch& launch, const CrossEntropyCall& call, RowCut cut) {
@@ -164,9 +219,10 @@ void launch_summarize_slices(const Launch& launch, const CrossEntropyCall& call,
 void launch_finish_rows(const Launch& launch, const CrossEntropyCall& call) {
   core::visit_floating(call.logits.dtype, [&]<class T>(core::Type<T>) {
     const int64_t threads = call.samples.count * merging_lanes(call.known_parts);
-    const int grid =
-        bounded_grid(launch, finish_rows<T>, core::divide_up(threads, kBlockThreads), 1);
-    finish_rows<T><<<grid, kBlockThreads, 0, launch.stream>>>(call, launch.scratch);
+    const auto kernel =
+        call.scaling_options.is_learned() ? finish_rows<T, true> : finish_rows<T, false>;
+    const int grid = bounded_grid(launch, kernel, core::divide_up(threads, kBlockThreads), 1);
+    kernel<<<grid, kBlockThreads, 0, launch.stream>>>(call, launch.scratch);
   });
 }
 
@@ -174,9 +230,9 @@ void launch_gradient_slices(const Launch& launch, const CrossEntropyCall& call, 
   visit_variant(call, [&]<class T>(core::Type<T>, auto variant) {
     const auto kernel = gradient_slices<T, variant>;
     const int64_t pieces = count_pieces(call, cut);
-    const int grid = call.guess == core::Guess::kNone
-                         ? full_grid(pieces)
-                         : bounded_grid(launch, kernel, pieces, waves_for(call));
+    const int grid = !call.guess ? full_grid(pieces)
+                                 : bounded_grid(launch, kernel, pieces,
+                                                waves_for(bool(call.gradient), call.guess));
     kernel<<<grid, kBlockThreads, 0, launch.stream>>>(call, cut, launch.histories);
   });
 }
@@ -185,6 +241,13 @@ void launch_target_gradient(const Launch& launch, const CrossEntropyCall& call, 
   core::visit_floating(call.logits.dtype, [&]<class T>(core::Type<T>) {
     target_gradient<T>
         <<<full_grid(count_pieces(call, cut)), kBlockThreads, 0, launch.stream>>>(call, cut);
+  });
+}
+
+void launch_scaling_gradients(const Launch& launch, const CrossEntropyCall& call, RowCut cut) {
+  core::visit_floating(call.logits.dtype, [&]<class T>(core::Type<T>) {
+    const int grid = bounded_grid(launch, scaling_gradients<T>, count_pieces(call, cut), 1);
+    scaling_gradients<T><<<grid, kBlockThreads, 0, launch.stream>>>(call, cut, launch.scratch);
   });
 }
 

@@ -2,7 +2,7 @@
 // global accesses are wide and coalesced whichever way the classes run.
 #include <cuda_pipeline_primitives.h>
 
-#include "cuda/kernels/row_pass.cuh"
+#include "cuda/kernels/row_slice.cuh"
 #include "cuda/reduce/grid.cuh"
 
 namespace flashloss::cuda {
@@ -101,11 +101,11 @@ struct Tile {
 
 // One thread's row, in shared memory. If kHeld is not 0, it is the number of classes rounded up to
 // kHeldStep, and the row is read once into registers and walked without loops.
-template <class T, bool kPlain, int kHeld, int kStride>
+template <class T, bool kBasic, int kHeld, int kStride>
 class ShortRow {
   using Real = core::RealOf<T>;
   using Math = core::MathFor<T>;
-  using Transformed = core::Transformed<Math, kPlain, 1>;
+  using Transformed = core::Transformed<Math, kBasic, 1>;
 
  public:
   __device__ __forceinline__ ShortRow(const CrossEntropyCall& call, int64_t row, T* values)
@@ -120,14 +120,14 @@ class ShortRow {
     RowSummary<Real> summary;
     core::LeaderSearch<Real, int> search(call_, 0);
     for_each_class([&](int c, Real(&x)[1]) {
-      summary.max = fmax(summary.max, Transformed(call_, x).u[0]);
-      if (!kPlain && call_.tracks_stats) search.consider(x[0], c);
+      summary.max = fmax(summary.max, Transformed(call_, x).score[0]);
+      if (!kBasic && call_.tracks_stats) search.consider(x[0], c);
     });
     for_each_class([&](int c, Real(&x)[1]) {
-      core::add_classes<Math, kPlain>(call_, Transformed(call_, x).u, summary.max, q_of(c),
-                                      summary.sums);
+      core::add_classes<Math, kBasic>(call_, Transformed(call_, x).score, summary.max,
+                                      soft_target_of(c), summary.sums);
     });
-    if (!kPlain && call_.tracks_stats) summary.leader = search.leader(call_.first_class);
+    if (!kBasic && call_.tracks_stats) summary.leader = search.leader(call_.first_class);
     if (target.column >= 0) summary.target_logit = Real(values_[int(target.column) * kStride]);
     return summary;
   }
@@ -135,7 +135,7 @@ class ShortRow {
   __device__ __forceinline__ void replace_by_gradient(const RowTarget& target,
                                                       const core::RowGradient<Real>& terms) const {
     for_each_class([&](int c, Real(&x)[1]) {
-      core::to_gradients<Math, kPlain>(call_, terms, q_of(c), x);
+      core::to_gradients<Math, kBasic>(call_, terms, soft_target_of(c), x);
       if (exists(c)) values_[c * kStride] = T(x[0]);
     });
     if (target.column >= 0) values_[int(target.column) * kStride] = T(terms.at_target);
@@ -154,7 +154,7 @@ class ShortRow {
 
   template <class Visit>
   __device__ __forceinline__ void for_each_class(Visit visit) const {
-    constexpr int kUnroll = kHeld ? kHeld : kPlain ? 4 : 1;
+    constexpr int kUnroll = kHeld ? kHeld : kBasic ? 4 : 1;
 #pragma unroll kUnroll
     for (int c = 0; c < (kHeld ? kHeld : int(call_.classes)); ++c) {
       Real x[1] = {kHeld ? held_[c] : Real(values_[c * kStride])};
@@ -162,17 +162,17 @@ class ShortRow {
     }
   }
 
-  __device__ __forceinline__ auto q_of(int c) const {
-    return core::unless_plain<kPlain>([=, this](Real(&q)[1]) {
-      q[0] = call_.smoothing_share.as<Real>();
+  __device__ __forceinline__ auto soft_target_of(int c) const {
+    return core::unless_basic<kBasic>([=, this](Real(&soft)[1]) {
+      soft[0] = call_.smoothing_share.as<Real>();
       if (const core::Rows& rows = call_.probabilities) {
         const int64_t at = rows.offset(call_.samples, row_) + c * rows.class_stride;
-        q[0] = core::smoothed<Math>(call_, rows.dtype == call_.logits.dtype
-                                               ? Real(static_cast<const T*>(rows.data)[at])
-                                               : static_cast<const Real*>(rows.data)[at]);
+        soft[0] = core::smoothed<Math>(call_, rows.dtype == call_.logits.dtype
+                                                  ? Real(static_cast<const T*>(rows.data)[at])
+                                                  : static_cast<const Real*>(rows.data)[at]);
       }
       const Real* weights = static_cast<const Real*>(call_.class_weight);
-      if (weights) q[0] *= weights[call_.first_class + c];
+      if (weights) soft[0] *= weights[call_.first_class + c];
     });
   }
 
@@ -190,17 +190,15 @@ FLASHLOSS_INLINE bool suits_held_rows(const CrossEntropyCall& call) {
          (call.targets.dtype == core::Dtype::kInt64);
 }
 
-template <class T, bool kPlain, int kHeld, bool kByRows>
-__global__ void __launch_bounds__(kTileRows, sizeof(T) == 8          ? 4
-                                             : kByRows && kHeld > 16 ? 7
-                                                                     : 8)
+template <class T, bool kBasic, int kHeld, bool kByRows>
+__global__ void __launch_bounds__(kTileRows, resident_tile_blocks(sizeof(T), kHeld, kByRows))
     tiles(const __grid_constant__ CrossEntropyCall call, bool scattered, Launch launch) {
   using Real = core::RealOf<T>;
   extern __shared__ __align__(kPackBytes) char shared[];
   if constexpr (kHeld > 0) {
     if (!suits_held_rows(call)) return;  // never, but it tells the compiler so
   }
-  if (grid_thread() == 0) call.record_upstream(launch.histories);
+  if (grid_thread() == 0) call.guess.learn(call.grad_loss, launch.histories);
   const bool writes_gradient = call.writes_gradient();
   if (!writes_gradient && !call.has_outputs()) return;
   const Real upstream = writes_gradient ? call.shared_upstream() : 0;
@@ -216,11 +214,11 @@ __global__ void __launch_bounds__(kTileRows, sizeof(T) == 8          ? 4
     __syncthreads();
 
     if (tile.has_row()) {
-      const ShortRow<T, kPlain, kHeld, Tile<T, kByRows>::kClassStride> row(call, tile.row(),
+      const ShortRow<T, kBasic, kHeld, Tile<T, kByRows>::kClassStride> row(call, tile.row(),
                                                                            tile.own());
       const RowSummary<Real> summary =
           target.label.kept ? row.summarize(target) : RowSummary<Real>{};
-      const core::CrossEntropyRow<core::MathFor<T>, kPlain> result(call, tile.row(), target,
+      const core::CrossEntropyRow<core::MathFor<T>, kBasic> result(call, tile.row(), target,
                                                                    summary);
       totals = totals + result.store_outputs();
       if (writes_gradient && target.label.kept) {
@@ -241,24 +239,25 @@ __global__ void __launch_bounds__(kTileRows, sizeof(T) == 8          ? 4
 }
 
 template <class T, bool kByRows, int kHeld = kHeldStep>
-auto kernel_for(const CrossEntropyCall& call) {
+auto kernel_for(const CrossEntropyCall& call, int held_classes) {
   if constexpr (std::is_same_v<T, double>) {
     return tiles<T, false, 0, kByRows>;
   } else if constexpr (kHeld > kMaxHeldClasses) {
-    return call.is_plain() ? tiles<T, true, 0, kByRows> : tiles<T, false, 0, kByRows>;
+    return call.is_basic() ? tiles<T, true, 0, kByRows> : tiles<T, false, 0, kByRows>;
   } else {
-    const bool fits = call.is_plain() && suits_held_rows(call) && call.classes <= kHeld;
-    return fits ? tiles<T, true, kHeld, kByRows> : kernel_for<T, kByRows, kHeld + kHeldStep>(call);
+    const bool fits = call.is_basic() && suits_held_rows(call) && held_classes == kHeld;
+    return fits ? tiles<T, true, kHeld, kByRows>
+                : kernel_for<T, kByRows, kHeld + kHeldStep>(call, held_classes);
   }
 }
 
 }  // namespace
 
-void launch_tiles(const Launch& launch, const CrossEntropyCall& call) {
+void launch_tiles(const Launch& launch, const CrossEntropyCall& call, int held_classes) {
   core::visit_floating(call.logits.dtype, [&]<class T>(core::Type<T>) {
     const TileLayout layout = layout_of<T>(call);
-    const auto kernel =
-        layout == TileLayout::kRows ? kernel_for<T, true>(call) : kernel_for<T, false>(call);
+    const auto kernel = layout == TileLayout::kRows ? kernel_for<T, true>(call, held_classes)
+                                                    : kernel_for<T, false>(call, held_classes);
     const size_t shared_bytes = kTileRows * call.classes * sizeof(T);
     const int grid = bounded_grid(launch, kernel, core::divide_up(call.samples.count, kTileRows), 1,
                                   kTileRows, shared_bytes);

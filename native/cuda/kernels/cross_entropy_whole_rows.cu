@@ -1,6 +1,6 @@
 // A team to each whole row, read from global memory: once for the loss, and again, now from the
 // caches, for the gradient.
-#include "cuda/kernels/row_pass.cuh"
+#include "cuda/kernels/row_slice.cuh"
 #include "cuda/reduce/grid.cuh"
 
 namespace flashloss::cuda {
@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
     whole_rows(const __grid_constant__ CrossEntropyCall call, TeamShape shape, Launch launch) {
   using Slice = RowSlice<T, kVariant>;
   using Real = typename Slice::Real;
-  if (grid_thread() == 0) call.record_upstream(launch.histories);
+  if (grid_thread() == 0) call.guess.learn(call.grad_loss, launch.histories);
   const bool writes_gradient = call.writes_gradient();
   if (!writes_gradient && !call.has_outputs()) return;
   const Real upstream = writes_gradient ? call.shared_upstream() : 0;
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
     const auto logits = slice.in(call.logits);
     const T target_logit = slice.target_logit(logits, target);
     RowSummary<Real> summary = slice.summarize(team, logits);
-    merge_in_team<Slice::kPlain>(call, team, summary);
+    merge_in_team<Slice::kBasic>(call, team, summary);
     summary.target_logit = Real(target_logit);
     __syncwarp();  // the target's logit has been read before a neighbour overwrites it
     if (!has_row) continue;
@@ -53,8 +53,9 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
 void launch_whole_rows(const Launch& launch, const CrossEntropyCall& call, TeamShape team) {
   visit_variant(call, [&]<class T>(core::Type<T>, auto variant) {
     const auto kernel = whole_rows<T, variant>;
-    const int grid = bounded_grid(
-        launch, kernel, core::divide_up(call.samples.count, team.per_block), waves_for(call));
+    const int grid =
+        bounded_grid(launch, kernel, core::divide_up(call.samples.count, team.per_block),
+                     waves_for(bool(call.gradient), call.guess));
     kernel<<<grid, kBlockThreads, 0, launch.stream>>>(call, team, launch);
   });
 }

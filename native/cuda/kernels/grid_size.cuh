@@ -1,6 +1,9 @@
 // How many blocks to launch for a kernel that loops over its work.
 #pragma once
 
+#include <algorithm>
+#include <limits>
+
 #include "cuda/kernels/launch.h"
 
 namespace flashloss::cuda {
@@ -17,14 +20,14 @@ int bounded_grid(const Launch& launch, Kernel kernel, int64_t wanted, int waves,
   resident = std::max(resident, 1);
   waves = int(std::clamp<int64_t>(
       wanted / (resident * launch.multiprocessors * kFewestPiecesPerBlock), 1, waves));
-  const int per_multiprocessor =
-      std::min(resident * waves, GridScratch::kMaxBlocksPerMultiprocessor);
+  const int per_multiprocessor = std::min(resident * waves, kMaxBlocksPerMultiprocessor);
   return int(std::clamp<int64_t>(wanted, 1, per_multiprocessor * launch.multiprocessors));
 }
 
-// Only a pass that writes gains from more waves, and one that checks a guess usually exits at once.
-inline int waves_for(const core::CrossEntropyCall& call) {
-  return !call.gradient ? 1 : call.guess == core::Guess::kCheck ? kCheckingWaves : kWritingWaves;
+// Only a kernel that writes gains from more waves, and one that checks a guess usually exits at
+// once.
+inline int waves_for(bool writes, const core::Guess& guess) {
+  return !writes ? 1 : guess.role == core::Guess::Role::kCheck ? kCheckingWaves : kWritingWaves;
 }
 
 // A block for each piece of work, which the hardware balances better.

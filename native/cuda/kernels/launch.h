@@ -1,20 +1,19 @@
-// The boundary between the launchers, which know ATen, and the kernels, which do not.
+// What every launch needs: the current stream, and scratch memory that is ordered on it.
+// cuda/launcher.cpp gets them from ATen, so that no kernel includes a torch header.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
-#include "core/cross_entropy_call.h"
-#include "core/nll.h"
-#include "core/pointwise_call.h"
-#include "core/scale.h"
-#include "cuda/kernels/tuning.h"
+#include <memory>
+
+#include "core/guess.h"
+#include "core/tuning.h"
 
 namespace flashloss::cuda {
 
 // What grid_sum needs.
 struct GridScratch {
   static constexpr int kBytesPerBlock = 16;
-  static constexpr int kMaxBlocksPerMultiprocessor = 40;
 
   void* partials = nullptr;
   unsigned* ticket = nullptr;  // zero between kernels
@@ -29,37 +28,42 @@ struct DeviceState {
   unsigned tickets[kTickets];  // one for each stream
 };
 
+// These describe the current device, and leave a failure in cudaGetLastError().
+DeviceState* find_device_state();
+bool has_code_for_clusters();
+
 struct Launch {
   cudaStream_t stream;
   int multiprocessors;
+  bool has_clusters;
   core::UpstreamHistory* histories;
   GridScratch scratch;
 };
 
-// These describe the current device.
-DeviceState* find_device_state();
-bool on_chip_kernel_was_compiled();
+// Device memory from torch's allocator, which may be released as soon as its kernels are queued.
+using Scratch = std::shared_ptr<void>;
+Scratch allocate_scratch(size_t bytes);
 
-// A failed launch is left in cudaGetLastError().
-void launch_plan(const Launch& launch, const core::PlanCall& call);
-void launch_nll_forward(const Launch& launch, const core::NllCall& call);
-void launch_nll_backward(const Launch& launch, const core::NllCall& call);
-void launch_pointwise(const Launch& launch, const core::PointwiseCall& call);
-void launch_scale(const Launch& launch, const core::ScaleCall& call);
+// Raises if a launch failed.
+void check_launch();
 
-// Each does all that the call asks.
-void launch_tiles(const Launch& launch, const core::CrossEntropyCall& call);
-void launch_whole_rows(const Launch& launch, const core::CrossEntropyCall& call, TeamShape team);
+// Lives for one call on the current device.
+class Launcher {
+ public:
+  explicit Launcher(bool sums_over_grid);
 
-// Writes call.gradient, and each slice's summary into call.summaries. Returns false if the device
-// cannot hold such a cluster.
-bool launch_on_chip(const Launch& launch, const core::CrossEntropyCall& call, RowCut cut);
+  // Runs a function that launches kernels, and raises if that failed.
+  template <class Function, class... Arguments>
+  void operator()(Function function, const Arguments&... arguments) const {
+    function(launch_, arguments...);
+    check_launch();
+  }
 
-// The three steps apart: a summary of each slice into call.summaries; the outputs from
-// call.known_summaries; and the gradients from those, once they are merged into one part.
-void launch_summarize_slices(const Launch& launch, const core::CrossEntropyCall& call, RowCut cut);
-void launch_finish_rows(const Launch& launch, const core::CrossEntropyCall& call);
-void launch_gradient_slices(const Launch& launch, const core::CrossEntropyCall& call, RowCut cut);
-void launch_target_gradient(const Launch& launch, const core::CrossEntropyCall& call, RowCut cut);
+  const Launch& launch() const { return launch_; }
+
+ private:
+  Launch launch_;
+  Scratch scratch_;
+};
 
 }  // namespace flashloss::cuda

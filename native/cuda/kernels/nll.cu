@@ -1,4 +1,5 @@
 // Negative log likelihood: a gather forward, and a backward that writes zeros and values together.
+#include "core/nll.h"
 #include "cuda/kernels/grid_size.cuh"
 #include "cuda/kernels/pack.cuh"
 #include "cuda/reduce/grid.cuh"
@@ -10,7 +11,7 @@ using core::NllCall;
 
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads)
-    nll_forward(const __grid_constant__ NllCall call, GridScratch scratch) {
+    gather(const __grid_constant__ NllCall call, GridScratch scratch) {
   core::Totals totals;
   for (int64_t sample = grid_thread(); sample < call.samples.count; sample += grid_threads()) {
     totals = totals + call.forward<T>(sample);
@@ -67,17 +68,15 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
 }
 
-}  // namespace
-
-void launch_nll_forward(const Launch& launch, const NllCall& call) {
+void launch_forward(const Launch& launch, const NllCall& call) {
   core::visit_floating(call.rows.dtype, [&]<class T>(core::Type<T>) {
     const int grid =
-        bounded_grid(launch, nll_forward<T>, core::divide_up(call.samples.count, kBlockThreads), 1);
-    nll_forward<T><<<grid, kBlockThreads, 0, launch.stream>>>(call, launch.scratch);
+        bounded_grid(launch, gather<T>, core::divide_up(call.samples.count, kBlockThreads), 1);
+    gather<T><<<grid, kBlockThreads, 0, launch.stream>>>(call, launch.scratch);
   });
 }
 
-void launch_nll_backward(const Launch& launch, const NllCall& call) {
+void launch_backward(const Launch& launch, const NllCall& call) {
   core::visit_floating(call.rows.dtype, [&]<class T>(core::Type<T>) {
     const int64_t samples = call.samples.count, classes = call.targets.classes;
     if (samples * classes == 0) return;
@@ -91,5 +90,11 @@ void launch_nll_backward(const Launch& launch, const NllCall& call) {
     }
   });
 }
+
+}  // namespace
+
+void nll_forward(const NllCall& call) { Launcher(true)(launch_forward, call); }
+
+void nll_backward(const NllCall& call) { Launcher(false)(launch_backward, call); }
 
 }  // namespace flashloss::cuda

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "core/dtype.h"
-#include "cuda/kernels/tuning.h"
+#include "core/tuning.h"
 
 namespace flashloss::cuda {
 

@@ -1,4 +1,5 @@
-// The kernel that fills a Plan, and the device memory that outlives calls.
+// The kernel that plans a gradient, and the device memory that outlives calls.
+#include "core/plan.h"
 #include "cuda/kernels/grid_size.cuh"
 #include "cuda/reduce/grid.cuh"
 
@@ -8,7 +9,7 @@ namespace {
 __device__ DeviceState device_state;
 
 __global__ void __launch_bounds__(kBlockThreads) plan(core::PlanCall call, Launch launch) {
-  const int64_t samples = call.samples_to_weigh();
+  const int64_t samples = call.kept_weight ? call.samples : 0;
   double weight = 0;
   if (call.targets.dtype == core::Dtype::kInt64 && !call.class_weight) {
     // The usual case loads with no branch between, and from the back, which leaves the first
@@ -29,7 +30,15 @@ __global__ void __launch_bounds__(kBlockThreads) plan(core::PlanCall call, Launc
       weight += call.weight_of(sample);
     }
   }
-  grid_sum(weight, launch.scratch, [&](double sum) { call.finish(sum, launch.histories); });
+  grid_sum(weight, launch.scratch, [&](double sum) {
+    if (call.kept_weight) *call.kept_weight = sum;
+    call.guess.make(launch.histories);
+  });
+}
+
+void launch_plan(const Launch& launch, const core::PlanCall& call) {
+  const int64_t blocks = call.kept_weight ? call.samples / (kBlockThreads * kTargetsPerThread) : 0;
+  plan<<<bounded_grid(launch, plan, blocks, 1), kBlockThreads, 0, launch.stream>>>(call, launch);
 }
 
 }  // namespace
@@ -40,9 +49,14 @@ DeviceState* find_device_state() {
   return static_cast<DeviceState*>(address);
 }
 
-void launch_plan(const Launch& launch, const core::PlanCall& call) {
-  const int64_t blocks = call.samples_to_weigh() / (kBlockThreads * kTargetsPerThread);
-  plan<<<bounded_grid(launch, plan, blocks, 1), kBlockThreads, 0, launch.stream>>>(call, launch);
+bool has_code_for_clusters() {
+  cudaFuncAttributes attributes{};
+  cudaFuncGetAttributes(&attributes, plan);
+  return attributes.ptxVersion >= 90;
+}
+
+void plan_gradient(const core::PlanCall& call) {
+  Launcher(call.kept_weight != nullptr)(launch_plan, call);
 }
 
 }  // namespace flashloss::cuda

@@ -1,5 +1,6 @@
 // The engine of the pointwise losses: a lean kernel for flat input and target of one type, and a
 // general one for weights, broadcasting, strides and mixed types. Forwards reduce as they go.
+#include "core/pointwise_call.h"
 #include "cuda/kernels/grid_size.cuh"
 #include "cuda/kernels/pack.cuh"
 #include "cuda/reduce/grid.cuh"
@@ -219,13 +220,17 @@ void launch_loss(const Launch& launch, const PointwiseCall& call) {
       core::divide_up(groups, kBlockThreads), groups);
 }
 
-}  // namespace
-
 void launch_pointwise(const Launch& launch, const PointwiseCall& call) {
   visit_pointwise_loss(call.functor, [&]<class Loss>(Loss) {
     call.is_backward() ? launch_loss<Loss, true>(launch, call)
                        : launch_loss<Loss, false>(launch, call);
   });
+}
+
+}  // namespace
+
+void pointwise(const PointwiseCall& call) {
+  Launcher(bool(call.reduced_loss))(launch_pointwise, call);
 }
 
 }  // namespace flashloss::cuda

@@ -1,4 +1,5 @@
 // Scales and rounds a gradient. ATen's kernel for mixed types takes twice as long.
+#include "core/scale.h"
 #include "cuda/kernels/grid_size.cuh"
 #include "cuda/kernels/pack.cuh"
 
@@ -6,7 +7,7 @@ namespace flashloss::cuda {
 namespace {
 
 template <class From, class To>
-__global__ void __launch_bounds__(kBlockThreads) scale(core::ScaleCall call) {
+__global__ void __launch_bounds__(kBlockThreads) multiply(core::ScaleCall call) {
   using Real = core::RealOf<From>;
   constexpr int kSize = Pack<To>::kSize;
   const Real factor = call.factor.load<Real>(0);
@@ -26,15 +27,17 @@ __global__ void __launch_bounds__(kBlockThreads) scale(core::ScaleCall call) {
   Pack<To>::of(values).store(to + first);
 }
 
-}  // namespace
-
 void launch_scale(const Launch& launch, const core::ScaleCall& call) {
   core::visit_floating(call.to.dtype, [&]<class To>(core::Type<To>) {
     const auto kernel =
-        call.from.dtype == call.to.dtype ? scale<To, To> : scale<core::RealOf<To>, To>;
+        call.from.dtype == call.to.dtype ? multiply<To, To> : multiply<core::RealOf<To>, To>;
     const int grid = full_grid(core::divide_up(call.count, kBlockThreads * Pack<To>::kSize));
     kernel<<<grid, kBlockThreads, 0, launch.stream>>>(call);
   });
 }
+
+}  // namespace
+
+void scale(const core::ScaleCall& call) { Launcher(false)(launch_scale, call); }
 
 }  // namespace flashloss::cuda

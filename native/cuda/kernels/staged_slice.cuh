@@ -1,6 +1,8 @@
 // A slice of a row, brought into shared memory by the bulk copy engine of compute capability 9.0.
 #pragma once
 
+#include <cuda/ptx>
+
 #include "cuda/kernels/pack.cuh"
 
 namespace flashloss::cuda {
@@ -9,14 +11,18 @@ namespace flashloss::cuda {
 inline constexpr int kStagingSlackBytes = 128;
 
 #if __CUDA_ARCH__ >= 900
+namespace ptx = ::cuda::ptx;
+
+// In shared memory. Each StagedSlice needs its own.
+using StageBarriers = uint64_t[core::divide_up(kLargestOnChipSliceBytes, kStageBytes)];
+
 template <class T>
 class StagedSlice {
  public:
   // The whole block, of two warps or more, calls it. The source is contiguous and longer than two
   // packs.
-  __device__ __forceinline__ StagedSlice(Span<T> source, char* shared) {
-    __shared__ uint64_t barriers[kMaxStages];
-    barriers_ = address_of(barriers);
+  __device__ __forceinline__ StagedSlice(Span<T> source, char* shared, StageBarriers& barriers)
+      : barriers_(barriers) {
     copy_ = reinterpret_cast<T*>(shared + misalignment<kStagingSlackBytes>(source.data));
     head_ = source.head(kPackBytes);
     const int bulk_count = (source.count - head_) / kSize * kSize;
@@ -25,13 +31,12 @@ class StagedSlice {
     if (threadIdx.x == 0) {
 #pragma unroll 1
       for (int stage = 0; stage < stages_; ++stage) {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barriers_ + 8 * stage)
-                     : "memory");
+        ptx::mbarrier_init(barriers_ + stage, 1);
       }
-      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+      ptx::fence_proxy_async(ptx::space_shared);
 #pragma unroll 1
       for (int stage = 0, first = 0; stage < stages_; ++stage, first += kStageCount) {
-        start_copy(barriers_ + 8 * stage, copy_ + head_ + first, source.data + head_ + first,
+        start_copy(barriers_ + stage, copy_ + head_ + first, source.data + head_ + first,
                    min(kStageCount, bulk_count - first) * sizeof(T));
       }
     }
@@ -51,15 +56,8 @@ class StagedSlice {
   __device__ __forceinline__ void await(int end) {
 #pragma unroll 1
     for (; arrived_ < stages_ && head_ + arrived_ * kStageCount < end; ++arrived_) {
-      uint32_t done;
-      do {
-        asm volatile(
-            "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0;"
-            "selp.u32 %0, 1, 0, p; }"
-            : "=r"(done)
-            : "r"(barriers_ + 8 * arrived_)
-            : "memory");
-      } while (!done);
+      while (!ptx::mbarrier_try_wait_parity(barriers_ + arrived_, 0)) {
+      }
     }
     __syncwarp();
   }
@@ -67,24 +65,23 @@ class StagedSlice {
  private:
   static constexpr int kSize = Pack<T>::kSize;
   static constexpr int kStageCount = kStageBytes / sizeof(T);
-  static constexpr int kMaxStages = core::divide_up(kLargestOnChipSliceBytes, kStageBytes);
 
-  static __device__ __forceinline__ uint32_t address_of(const void* shared) {
-    return uint32_t(__cvta_generic_to_shared(shared));
-  }
-
-  static __device__ __forceinline__ void start_copy(uint32_t barrier, T* to, const T* from,
+  static __device__ __forceinline__ void start_copy(uint64_t* barrier, T* to, const T* from,
                                                     uint32_t bytes) {
-    asm volatile(
-        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;"
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];" ::
-            "r"(barrier),
-        "r"(address_of(to)), "l"(from), "r"(bytes)
-        : "memory");
+    // Both name this block's own memory, but on compute capability 12.0 the older spelling becomes
+    // a call into the driver, which sets aside gigabytes.
+#if CUDART_VERSION >= 12080
+    const auto own_memory = ptx::space_shared;
+#else
+    const auto own_memory = ptx::space_cluster;
+#endif
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier,
+                                   bytes);
+    ptx::cp_async_bulk(own_memory, ptx::space_global, to, from, bytes, barrier);
   }
 
+  uint64_t* barriers_;
   T* copy_;
-  uint32_t barriers_;
   int head_;
   int stages_;
   int arrived_ = 0;

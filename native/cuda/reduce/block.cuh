@@ -2,7 +2,7 @@
 // calls `reduce`, and each team gets its own result.
 #pragma once
 
-#include "cuda/kernels/tuning.h"
+#include "core/kernel_choice.h"
 #include "cuda/reduce/warp.cuh"
 
 namespace flashloss::cuda {
@@ -38,7 +38,7 @@ struct AdjacentTeam {
 };
 
 // Either of the arrangements that a TeamShape describes.
-struct Team : TeamShape {
+struct Team : core::TeamShape {
   __device__ int rank() const {
     return across_warps ? threadIdx.x / kWarpThreads : AdjacentTeam{size}.rank();
   }

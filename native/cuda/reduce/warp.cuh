@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <cstring>
 
-namespace flashloss::cuda {
+#include "core/tuning.h"
 
-inline constexpr int kWarpThreads = 32;
+namespace flashloss::cuda {
 
 struct Add {
   template <class T>

@@ -4,14 +4,15 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from .._kernel_choice import first_of_each_kernel
 from .case import OURS, Case, KernelTime, WallTime
 from .workloads.base import DTYPE_NAMES
 from .workloads.cross_entropy import CrossEntropy
 
 CLASS_COUNTS = (2, 3, 10, 19, 64, 255, 1000, 4099, 32000, 50257, 128256, 262144, 2**20 - 1, 2**20)
 ROW_COUNTS = (1, 16, 256, 4096, 2**16, 2**22)
-# Row sizes in bytes at which the CUDA launchers change their strategy.
-THRESHOLDS = (64, 320, 2048, 12288, 65536, 786432, 1572864)
+# Row sizes in bytes after which the CUDA kernel changes.
+THRESHOLDS = tuple(4 * (first - 1) for first in first_of_each_kernel(4).values() if first > 1)
 _SLOWEST_GOOD_RATIO = 1.05
 
 

@@ -1,14 +1,33 @@
-// Every launch shape and threshold, as measured on an H100. How a row is divided depends on its
-// length, type and class stride alone, never on the batch: that keeps a row's bits its own.
+// Every launch shape and every threshold of speed, as measured on an H100 and its host.
 #pragma once
 
-#include <algorithm>
-#include <bit>
+#include <cstdint>
 
-#include "core/portability.h"
+namespace flashloss {
 
-namespace flashloss::cuda {
+// ---- What is saved or done early
 
+// From here up, a row's saved summary is about 1% of it. Shorter rows are summarised again.
+inline constexpr int kSummarizedRowBytes = 4096;
+
+// Smaller inputs are still in cache at the backward, so a guess would only add a launch.
+inline constexpr int64_t kOnePassMinBytes = 8 << 20;
+
+// A second derivative is taken in parts, since its formula holds many float32 temporaries.
+inline constexpr int64_t kFormulaPartElements = 1 << 16;
+inline constexpr int64_t kMaxFormulaParts = 16;
+
+// ---- The CPU
+
+// Elements that are worth a thread.
+inline constexpr int64_t kPieceElements = 16384;
+
+// Rows up to this length go a vector's lane to a row.
+inline constexpr int kShortRowClasses = 64;
+
+// ---- CUDA
+
+inline constexpr int kWarpThreads = 32;
 inline constexpr int kPackBytes = 16;
 inline constexpr int kLineBytes = 128;
 inline constexpr int kBlockThreads = 256;
@@ -18,6 +37,12 @@ inline constexpr int kBlockThreads = 256;
 inline constexpr int kWritingWaves = 10;
 inline constexpr int kCheckingWaves = 4;
 inline constexpr int kFewestPiecesPerBlock = 3;
+inline constexpr int kMaxBlocksPerMultiprocessor = 40;
+
+// The blocks of a row kernel that share a multiprocessor, which sets each thread's registers.
+inline constexpr int kResidentLeanBlocks = 4;
+inline constexpr int kResidentBlocksWithOptions = 3;
+inline constexpr int kResidentWideBlocks = 2;  // float64, or a second stream of probabilities
 
 // Rows up to this size go a thread to a row, unless they are whole packs side by side.
 inline constexpr int kTileRowBytes = 320;
@@ -25,6 +50,10 @@ inline constexpr int kTileRows = 128;
 // The shortest of them stay in registers, with a kernel for every few class counts.
 inline constexpr int kHeldStep = 4;
 inline constexpr int kMaxHeldClasses = 24;
+
+constexpr int resident_tile_blocks(int element_bytes, int held_classes, bool by_rows) {
+  return element_bytes == 8 ? 4 : by_rows && held_classes > 16 ? 7 : 8;
+}
 
 // A team is as large as gives each thread this many packs.
 inline constexpr int kPacksPerThread = 8;
@@ -64,46 +93,4 @@ inline constexpr int kNllPlanesPerThread = 32;
 inline constexpr int kFlatPacksPerThread = 2;
 inline constexpr int kGroupSize = 4;
 
-// The threads that share a row.
-struct TeamShape {
-  int size;
-  // One thread from each warp, so that a warp's lanes run along neighbouring samples.
-  bool across_warps;
-  int per_block;
-};
-
-struct RowCut {
-  TeamShape team;
-  int slices;
-  int slice_classes;
-};
-
-inline RowCut cut_rows(int64_t classes, int element_bytes, bool samples_adjacent) {
-  using core::divide_up;
-  classes = std::max<int64_t>(classes, 1);  // a rank's shard may be empty
-  const int64_t bytes = classes * element_bytes;
-  const auto wanted_threads = uint64_t(divide_up(bytes, kPackBytes * kPacksPerThread));
-  const int fewest_threads = bytes > kPackBytes ? 2 : 1;  // two packs fill a DRAM sector
-  TeamShape team{
-      int(std::clamp<uint64_t>(std::bit_ceil(wanted_threads), fewest_threads, kBlockThreads)),
-      false};
-  int64_t slices = divide_up(bytes, kSliceBytes);
-  if (samples_adjacent) {
-    team = {kBlockThreads / 32, true};
-    slices = divide_up(classes, kStridedSliceClasses);
-  } else {
-    for (const int cluster : {kPortableClusterBlocks, kMaxClusterBlocks}) {
-      if (bytes <= int64_t(cluster) * kLargestOnChipSliceBytes) {
-        slices = std::min<int64_t>(slices, cluster);
-        break;
-      }
-    }
-  }
-  team.per_block = kBlockThreads / team.size;
-  // Whole cache lines, so that every slice of an aligned row is aligned.
-  const int64_t slice_classes =
-      divide_up(divide_up(classes, std::min<int64_t>(slices, kMaxSlices)), 64) * 64;
-  return {team, int(divide_up(classes, slice_classes)), int(slice_classes)};
-}
-
-}  // namespace flashloss::cuda
+}  // namespace flashloss

@@ -3,33 +3,35 @@
 #pragma once
 
 #include "core/cross_entropy.h"
+#include "cuda/kernels/cross_entropy.h"
 #include "cuda/kernels/grid_size.cuh"
 #include "cuda/kernels/pack.cuh"
-#include "cuda/kernels/q_source.cuh"
+#include "cuda/kernels/soft_target_source.cuh"
 #include "cuda/reduce/block.cuh"
 
 namespace flashloss::cuda {
 
-using core::CrossEntropyCall;
 using core::RowSummary;
 using core::RowTarget;
 
 // What a kernel is compiled to handle. Each option costs instructions even when it is off.
 enum class Variant {
-  kPlain,
-  kSmoothed,       // bare, and the same q for every class
-  kProbabilities,  // bare, and no class weights
-  kTransformed,    // any transform and statistics, and the same q for every class
-  kGeneral,        // the only one for rows that are not contiguous
+  kBasic,          // class indices, and scores that are the logits themselves
+  kSmoothed,       // that, and label smoothing without class weights
+  kProbabilities,  // probability targets without class weights, and such scores
+  kTransformed,    // what kSmoothed does, with any transform and with statistics
+  kGeneral,        // everything, and the only one for strided rows and learned scales
 };
 
 inline Variant variant_for(const CrossEntropyCall& call) {
   const bool contiguous = call.logits.class_stride == 1 && call.gradient.class_stride == 1 &&
                           call.probabilities.class_stride == 1;
-  if (!contiguous || (call.spreads() && call.class_weight)) return Variant::kGeneral;
-  if (call.probabilities) return call.is_bare() ? Variant::kProbabilities : Variant::kGeneral;
-  if (!call.is_bare()) return Variant::kTransformed;
-  return call.spreads() ? Variant::kSmoothed : Variant::kPlain;
+  if (call.scaling_options.is_learned()) return Variant::kGeneral;
+  if (!contiguous || (call.has_soft_targets() && call.class_weight)) return Variant::kGeneral;
+  if (call.probabilities)
+    return call.scores_are_logits() ? Variant::kProbabilities : Variant::kGeneral;
+  if (!call.scores_are_logits()) return Variant::kTransformed;
+  return call.has_soft_targets() ? Variant::kSmoothed : Variant::kBasic;
 }
 
 // Calls visit(Type<T>, integral_constant<Variant>). float64 is not worth kernels of its own.
@@ -45,35 +47,35 @@ void visit_variant(const CrossEntropyCall& call, Visit visit) {
     if constexpr (std::is_same_v<T, double>) {
       among.template operator()<kGeneral>();
     } else {
-      among.template operator()<kPlain, kSmoothed, kProbabilities, kTransformed, kGeneral>();
+      among.template operator()<kBasic, kSmoothed, kProbabilities, kTransformed, kGeneral>();
     }
   });
 }
 
-// The blocks that share a multiprocessor, which sets each thread's registers.
 template <class T, Variant kVariant>
-inline constexpr int kResidentBlocks = kVariant <= Variant::kSmoothed                          ? 4
-                                       : sizeof(T) == 8 || kVariant == Variant::kProbabilities ? 2
-                                                                                               : 3;
+inline constexpr int kResidentBlocks =
+    kVariant <= Variant::kSmoothed                          ? kResidentLeanBlocks
+    : sizeof(T) == 8 || kVariant == Variant::kProbabilities ? kResidentWideBlocks
+                                                            : kResidentBlocksWithOptions;
 
 template <class Real>
-struct TiesAndRest {
-  Real ties, rest;
+struct ExponentialSums {
+  Real maxima, below_max;
 
-  __device__ TiesAndRest operator+(const TiesAndRest& other) const {
-    return {ties + other.ties, rest + other.rest};
+  __device__ ExponentialSums operator+(const ExponentialSums& other) const {
+    return {maxima + other.maxima, below_max + other.below_max};
   }
 };
 
 // Merges the summaries of a team's threads, but for the target's logit.
-template <bool kPlain, class Real, class Team>
+template <bool kBasic, class Real, class Team>
 __device__ __forceinline__ void merge_in_team(const CrossEntropyCall& call, const Team& team,
                                               RowSummary<Real>& summary) {
-  summary.template raise_max<kPlain>(team.reduce(summary.max, Max{}), call.rate.as<Real>());
+  summary.template raise_max<kBasic>(team.reduce(summary.max, Max{}), call.rate.as<Real>());
   core::ClassSums<Real>& sums = summary.sums;
-  if constexpr (kPlain) {
-    const auto merged = team.reduce(TiesAndRest<Real>{sums.ties, sums.rest}, Add{});
-    sums = {merged.ties, merged.rest};
+  if constexpr (kBasic) {
+    const auto merged = team.reduce(ExponentialSums<Real>{sums.maxima, sums.below_max}, Add{});
+    sums = {merged.maxima, merged.below_max};
   } else {
     sums = team.reduce(sums, Add{});
     if (call.tracks_stats) summary.leader = team.reduce(summary.leader, Add{});
@@ -87,7 +89,7 @@ FLASHLOSS_INLINE int merging_lanes(int parts) {
   return lanes;
 }
 
-template <bool kPlain, class Real, class LoadPart>
+template <bool kBasic, class Real, class LoadPart>
 __device__ __forceinline__ RowSummary<Real> merge_parts(const CrossEntropyCall& call,
                                                         AdjacentTeam team, int parts,
                                                         LoadPart load_part) {
@@ -96,7 +98,7 @@ __device__ __forceinline__ RowSummary<Real> merge_parts(const CrossEntropyCall& 
   for (int part = team.rank() + kWarpThreads; part < parts; part += kWarpThreads) {
     summary.merge(load_part(part), call.rate.as<Real>());
   }
-  merge_in_team<kPlain>(call, team, summary);
+  merge_in_team<kBasic>(call, team, summary);
   summary.target_logit = team.reduce(summary.target_logit, Add{});
   return summary;
 }
@@ -104,18 +106,19 @@ __device__ __forceinline__ RowSummary<Real> merge_parts(const CrossEntropyCall& 
 // Classes first to first + count of one row. A team with no row has an empty slice.
 template <class T, Variant kVariant>
 struct RowSlice {
-  static constexpr bool kPlain = kVariant == Variant::kPlain;
-  static constexpr bool kBare = kVariant < Variant::kTransformed;
+  static constexpr bool kBasic = kVariant == Variant::kBasic;
+  static constexpr bool kScoresAreLogits = kVariant < Variant::kTransformed;
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
   using Real = core::RealOf<T>;
   using Math = core::MathFor<T>;
-  using Row = core::CrossEntropyRow<Math, kPlain>;
+  using Row = core::CrossEntropyRow<Math, kBasic>;
   using Elements = Span<T, kGeneral>;
   static constexpr int kSize = Pack<T>::kSize;
-  static constexpr bool kLoadsQ = kGeneral || kVariant == Variant::kProbabilities;
+  static constexpr bool kLoadsSoftTargets = kGeneral || kVariant == Variant::kProbabilities;
   static constexpr int kBatch = kGeneral ? 2 : 4;
-  using Q = std::conditional_t<kLoadsQ, QSource<T, kBatch, kGeneral>,
-                               PromisedQ<std::conditional_t<kPlain, core::NoQ, core::EvenQ>>>;
+  using SoftTargets = std::conditional_t<
+      kLoadsSoftTargets, SoftTargetSource<T, kBatch, kGeneral>,
+      PromisedSoftTargets<std::conditional_t<kBasic, core::NoSoftTargets, core::EvenSoftTargets>>>;
 
   const CrossEntropyCall& call;
   int64_t row;
@@ -155,42 +158,45 @@ struct RowSlice {
                                                         BeforeBatch before_batch) const {
     RowSummary<Real> summary;
     core::LeaderSearch<Real, int> search(call, team.rank() * kSize);
-    Q q(call, row, first, count);
+    SoftTargets soft(call, row, first, count);
     const auto raise_max = [&](Real x) {
-      const Real u = core::Transformed<Math, kBare, 1>(call, {x}).u[0];
-      summary.template raise_max<kPlain>(u, call.rate.as<Real>());
+      const Real score = core::Transformed<Math, kScoresAreLogits, 1>(call, {x}).score[0];
+      summary.template raise_max<kBasic>(score, call.rate.as<Real>());
     };
-    const auto add = [&]<int N>(int begin, const Real(&x)[N], const auto& load_q,
+    const auto add = [&]<int N>(int begin, const Real(&x)[N], const auto& load_soft,
                                 core::ClassSums<Real>& sums) {
-      if (!kBare && call.tracks_stats) {
+      if (!kScoresAreLogits && call.tracks_stats) {
         for (int i = 0; i < N; ++i) search.consider(x[i], begin + i);
       }
-      core::add_classes<Math, kBare>(call, core::Transformed<Math, kBare, N>(call, x).u,
-                                     summary.max, load_q, sums);
+      core::add_classes<Math, kScoresAreLogits>(
+          call, core::Transformed<Math, kScoresAreLogits, N>(call, x).score, summary.max, load_soft,
+          sums);
     };
     const int step = team.size * kSize;
 #pragma unroll 1
     for (int start = 0; start < count; start += kBatch * step) {
       before_batch(start + kBatch * step);
-      if (team.size == kBlockThreads) q.prefetch(start + kBatch * step, kBatch * step, team.rank());
+      if (team.size == kBlockThreads)
+        soft.prefetch(start + kBatch * step, kBatch * step, team.rank());
       const int begin = start + team.rank() * kSize;
       if (begin + kSize > count) continue;
       Pack<T> packs[kBatch];
       logits.load(begin, step, packs);
-      q.load_batch(begin, step);
-      raise_max(kBare || call.slope.narrow >= 0 ? extreme_of<true>(packs)
-                                                : extreme_of<false>(packs));
+      soft.load_batch(begin, step);
+      raise_max(kScoresAreLogits || call.slope.narrow >= 0 ? extreme_of<true>(packs)
+                                                           : extreme_of<false>(packs));
       core::ClassSums<Real> sums{};
       for_each_pack(begin, step, packs,
-                    [&](int b, int at, Real(&x)[kSize]) { add(at, x, q.of_pack(b, at), sums); });
+                    [&](int b, int at, Real(&x)[kSize]) { add(at, x, soft.of_pack(b, at), sums); });
       summary.sums = summary.sums + sums;
     }
     for_each_edge(team, 0, [&](int index) {
       const Real x[1] = {Real(logits[index])};
       raise_max(x[0]);
-      add(index, x, q.of_element(index), summary.sums);
+      add(index, x, soft.of_element(index), summary.sums);
     });
-    if (!kBare && call.tracks_stats) summary.leader = search.leader(call.first_class + first);
+    if (!kScoresAreLogits && call.tracks_stats)
+      summary.leader = search.leader(call.first_class + first);
     return summary;
   }
 
@@ -210,9 +216,9 @@ struct RowSlice {
                                                  const core::RowGradient<Real>& terms) const {
     const Elements gradient = in(call.gradient);
     const int place = place_of(target), head = head_of(team, gradient);
-    Q q(call, row, first, count);
-    const auto convert = [&]<int N>(int begin, Real(&x)[N], const auto& load_q) {
-      core::to_gradients<Math, kBare>(call, terms, load_q, x);
+    SoftTargets soft(call, row, first, count);
+    const auto convert = [&]<int N>(int begin, Real(&x)[N], const auto& load_soft) {
+      core::to_gradients<Math, kScoresAreLogits>(call, terms, load_soft, x);
       if (unsigned(place - begin) < N) [[unlikely]] {
         asm volatile("");  // a branch, where the compiler would select for every element
         for (int i = 0; i < N; ++i) x[i] = place - begin == i ? terms.at_target : x[i];
@@ -223,15 +229,15 @@ struct RowSlice {
     for (int begin = head + team.rank() * kSize; begin + kSize <= count; begin += kBatch * step) {
       Pack<T> packs[kBatch];
       logits.load(begin, step, packs);
-      q.load_batch(begin, step);
+      soft.load_batch(begin, step);
       for_each_pack(begin, step, packs, [&](int b, int at, Real(&x)[kSize]) {
-        convert(at, x, q.of_pack(b, at));
-        gradient.template store<kRereads || kLoadsQ>(at, Pack<T>::of(x));
+        convert(at, x, soft.of_pack(b, at));
+        gradient.template store<kRereads || kLoadsSoftTargets>(at, Pack<T>::of(x));
       });
     }
     for_each_edge(team, head, [&](int index) {
       Real x[1] = {Real(logits[index])};
-      convert(index, x, q.of_element(index));
+      convert(index, x, soft.of_element(index));
       gradient[index] = T(x[0]);
     });
   }

@@ -1,4 +1,5 @@
-// Where a slice of a row gets q, the target's weight on each class.
+// Where a slice of a row gets its soft targets: the weight that smoothing and probabilities
+// put on each class.
 #pragma once
 
 #include "core/class_terms.h"
@@ -6,10 +7,10 @@
 
 namespace flashloss::cuda {
 
-// Stands for a QSource where the LoadQ is one of core's promises.
+// Stands for a SoftTargetSource where the LoadSoft is one of core's promises.
 template <class Promise>
-struct PromisedQ {
-  __device__ PromisedQ(auto&&...) {}
+struct PromisedSoftTargets {
+  __device__ PromisedSoftTargets(auto&&...) {}
   __device__ void prefetch(int, int, int) const {}
   __device__ void load_batch(int, int) {}
   __device__ Promise of_pack(int, int) const { return {}; }
@@ -18,13 +19,13 @@ struct PromisedQ {
 
 // From probabilities and smoothing. Only kGeneral takes strides, class weights or no probabilities.
 template <class T, int kBatch, bool kGeneral>
-class QSource {
+class SoftTargetSource {
   using Real = core::RealOf<T>;
   static constexpr int kSize = Pack<T>::kSize;
 
  public:
-  __device__ __forceinline__ QSource(const core::CrossEntropyCall& call, int64_t row, int64_t first,
-                                     int count)
+  __device__ __forceinline__ SoftTargetSource(const core::CrossEntropyCall& call, int64_t row,
+                                              int64_t first, int count)
       : call_(call), first_(first), count_(count) {
     const core::Rows& rows = call.probabilities;
     offset_ = has_probabilities() ? rows.offset(call.samples, row) + first * rows.class_stride : 0;
@@ -50,26 +51,26 @@ class QSource {
     });
   }
 
-  // These give a LoadQ: for the batch's pack `b`, which starts at `begin`, or for one class.
+  // These give a LoadSoft: for the batch's pack `b`, which starts at `begin`, or for one class.
   __device__ __forceinline__ auto of_pack(int b, int begin) const {
-    return [=, this](Real(&q)[kSize]) {
-      for (int i = 0; i < kSize; ++i) q[i] = smoothed(batch_[b][i]);
+    return [=, this](Real(&soft)[kSize]) {
+      for (int i = 0; i < kSize; ++i) soft[i] = smoothed(batch_[b][i]);
       if (kGeneral && call_.class_weight) {
         Real weights[kSize];
         for (int i = 0; i < kSize; i += Pack<Real>::kSize) {
           class_weights().load(begin + i).unpack(weights + i);
         }
-        for (int i = 0; i < kSize; ++i) q[i] *= weights[i];
+        for (int i = 0; i < kSize; ++i) soft[i] *= weights[i];
       }
     };
   }
 
   __device__ __forceinline__ auto of_element(int index) const {
-    return [=, this](Real(&q)[1]) {
+    return [=, this](Real(&soft)[1]) {
       Real probability = 0;
       visit_probabilities([&](auto span) { probability = Real(span[index]); });
-      q[0] = smoothed(probability);
-      if (kGeneral && call_.class_weight) q[0] *= class_weights()[index];
+      soft[0] = smoothed(probability);
+      if (kGeneral && call_.class_weight) soft[0] *= class_weights()[index];
     };
   }
 

@@ -1,0 +1,30 @@
+// The host's half of the one-pass gradient, for any loss with one upstream value. core/guess.h is
+// the kernels' half.
+#pragma once
+
+#include "autograd/loss.h"
+#include "core/guess.h"
+
+namespace flashloss::autograd {
+
+// The slot of the history for a forward that is about to guess. Calls of one `kind`, such as a hash
+// of the loss and its class count, are told apart by their place since the last backward of that
+// kind: in ce(a) + 0.3 * ce(b), each loss has a history of its own.
+int next_history_slot(size_t kind);
+void note_backward_of(size_t kind);
+
+struct GradientGuess {
+  core::Guess for_kernel;  // empty if there is no guess
+  at::Tensor gradient;     // where the kernel writes it, or has written it
+  at::Tensor guessed;      // holds the core::GuessedUpstream
+
+  // For a forward that could write the gradient of `input`. The caller fills in `gradient`.
+  static GradientGuess make(const Step& step, const at::Tensor& input, size_t kind);
+
+  EarlyWork as_early_work() const;
+
+  // For the backward, which then owns the gradient's memory.
+  static GradientGuess take(const Step& step, const EarlyWork& early, size_t kind);
+};
+
+}  // namespace flashloss::autograd
