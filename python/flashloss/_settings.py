@@ -2,28 +2,41 @@
 
 import os
 from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
 import torch
 
 from . import _library  # noqa: F401  (registers the operators)
 from ._compile.torch_internals import uncompiled
 
-_NAMES = ("one_pass_gradient", "check_targets", "skip_ignored_tokens")
+_SWITCHES = ("one_pass_gradient", "check_targets", "skip_ignored_tokens", "compiled_code")
+_BYTE_COUNTS = ("max_saved_bytes",)
+_UNSET = -1
+
+# The native library keeps the others.
+_kept_here = {"compiled_code": 1}
 
 
 @uncompiled
-def _read(name: str) -> bool:
-    return bool(torch.ops.flashloss._get_setting(name))
+def read_setting(name: str) -> Any:
+    value = _kept_here[name] if name in _kept_here else torch.ops.flashloss._get_setting(name)
+    if name in _SWITCHES:
+        return bool(value)
+    return None if value == _UNSET else value
 
 
 @uncompiled
-def _write(name: str, value: int) -> None:
-    torch.ops.flashloss._set_setting(name, int(value))
+def _write_setting(name: str, value: int | None) -> None:
+    number = _UNSET if value is None else int(value)
+    if name in _kept_here:
+        _kept_here[name] = number
+    else:
+        torch.ops.flashloss._set_setting(name, number)
 
 
-def settings() -> dict[str, bool]:
+def settings() -> dict[str, Any]:
     """Returns the present value of each argument of `configure`."""
-    return {name: _read(name) for name in _NAMES}
+    return {name: read_setting(name) for name in (*_SWITCHES, *_BYTE_COUNTS)}
 
 
 @uncompiled
@@ -32,11 +45,13 @@ def configure(
     one_pass_gradient: bool | None = None,
     check_targets: bool | None = None,
     skip_ignored_tokens: bool | None = None,
+    compiled_code: bool | None = None,
+    max_saved_bytes: int | None = None,
 ) -> AbstractContextManager[object]:
     """Changes the settings that are not None, at once and for the whole process.
 
     In a `with` statement, they get their earlier values back at the end. Each one's first value
-    comes from an environment variable, 0 or 1, such as `FLASHLOSS_CHECK_TARGETS`.
+    comes from an environment variable such as `FLASHLOSS_CHECK_TARGETS`, where a switch is 0 or 1.
 
     Args:
         one_pass_gradient: Cross entropy writes its gradient during the forward pass. That saves a
@@ -45,25 +60,39 @@ def configure(
             ending the CUDA context, at the cost of a host sync. Off by default.
         skip_ignored_tokens: `linear_cross_entropy` spends no arithmetic on ignored tokens, at the
             cost of a host sync. On by default.
+        compiled_code: flashloss rewrites the graphs of `torch.compile`. On by default.
+        max_saved_bytes: How much a head may keep for its backward, to save it a GEMM. Until this
+            is set, the head chooses, and `settings` shows None.
     """
-    wanted = zip(_NAMES, (one_pass_gradient, check_targets, skip_ignored_tokens), strict=True)
+    values = one_pass_gradient, check_targets, skip_ignored_tokens, compiled_code, max_saved_bytes
+    wanted = zip((*_SWITCHES, *_BYTE_COUNTS), values, strict=True)
     changes = {name: value for name, value in wanted if value is not None}
     for name, value in changes.items():
-        if value not in (True, False):
-            raise TypeError(f"{name} must be True, False or None, not {value!r}")
+        _check(name, value)
     restore = ExitStack()
     for name, value in changes.items():
-        restore.callback(_write, name, _read(name))
-        _write(name, value)
+        restore.callback(_write_setting, name, read_setting(name))
+        _write_setting(name, value)
     return restore
 
 
-def _from_environment(name: str) -> bool | None:
+def _check(name: str, value: Any) -> None:
+    if name in _SWITCHES:
+        if value not in (True, False):
+            raise TypeError(f"{name} must be True, False or None, not {value!r}")
+    elif isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an int or None, not {value!r}")
+    elif not 0 <= value < 2**63:
+        raise ValueError(f"{name} must be from 0 to 2**63 - 1, not {value}")
+
+
+def _from_environment(name: str) -> Any:
     variable = f"FLASHLOSS_{name.upper()}"
     text = os.environ.get(variable, "")
-    if text not in ("", "0", "1"):
-        raise ValueError(f"{variable} is {text!r}, but must be 0 or 1")
-    return text == "1" if text else None
+    if text and not (text in ("0", "1") if name in _SWITCHES else text.isdecimal()):
+        expected = "0 or 1" if name in _SWITCHES else "a number of bytes"
+        raise ValueError(f"{variable} is {text!r}, but must be {expected}")
+    return int(text) if text else None
 
 
-configure(**{name: _from_environment(name) for name in _NAMES})
+configure(**{name: _from_environment(name) for name in (*_SWITCHES, *_BYTE_COUNTS)})
