@@ -1,4 +1,7 @@
-"""Whatever traces, transforms or wraps a call must see stock PyTorch under the override."""
+"""Whatever traces, transforms or wraps a call must see stock PyTorch under the override.
+
+The one exception, torch.compile's default backend, has the tests named test_compile_*.
+"""
 
 import subprocess
 import sys

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+NO_KERNELS = "not built for this GPU"
+
 _FOLDER = files("flashloss") / "lib"
 _CURE = (
     "in flashloss's source, run `pip install --force-reinstall --no-deps --no-cache-dir .` "
@@ -65,6 +67,19 @@ with (_FOLDER / "libflashloss_cpu.so").open("rb") as _file:
 def build_info() -> BuildInfo:
     """Returns what this installation of flashloss was compiled for."""
     return _BUILD_INFO
+
+
+@functools.cache
+def has_kernels(device: torch.device) -> bool:
+    """Whether this build can run on the device, which only the driver knows for sure."""
+    logits = torch.zeros(1, 1, dtype=torch.float32, device=device)
+    try:
+        torch.ops.flashloss.cross_entropy_forward(logits, logits[0].long())
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return False
+    return True
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import torch
 
 from . import _library  # noqa: F401  (registers the operators)
 from ._compile.torch_internals import uncompiled
+from ._torch_head import override_torch_head
 
 _DEVICE_TYPES = ("cuda", "cpu")
 
@@ -25,6 +26,7 @@ def enable(device: str | torch.device = "cuda") -> None:
     A call that we cannot serve goes to PyTorch's kernel, and `stats` gives the reason.
     """
     torch.ops.flashloss._set_enabled(_device_type(device), True)
+    override_torch_head()
 
 
 @uncompiled

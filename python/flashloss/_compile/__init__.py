@@ -1,9 +1,24 @@
-"""What flashloss does inside torch.compile. None of it acts until the program uses the compiler."""
+"""What flashloss does inside torch.compile. None of it loads until the program uses the compiler.
+
+`rewrite` drives the rest. `patterns` finds a loss, `absorption` widens it towards the head,
+`policy` decides whether it is worth serving, `replacement` swaps it for our call, and `lifting`
+moves that call out of the graph.
+"""
+
+from typing import Any
 
 from .. import _stats
 from .._imports import when_imported
-from .torch_internals import put_build_in_cache_keys, uncompiled
+from .torch_internals import intercept_graphs, put_build_in_cache_keys, uncompiled
 
+
+def _compile_graph(*arguments: Any) -> Any:
+    from .rewrite import compile_graph
+
+    return compile_graph(*arguments)
+
+
+when_imported("torch._dynamo", lambda: intercept_graphs(_compile_graph))
 when_imported("torch._inductor.codecache", put_build_in_cache_keys)
 uncompiled(_stats.stats)
 uncompiled(_stats.reset_stats)

@@ -1,33 +1,73 @@
 """Every private name of torch that flashloss needs in order to work with torch.compile."""
 
-import contextlib
 import functools
+import importlib
+import operator
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.fx import GraphModule, Node
 
 from .._imports import when_imported
 from .._library import build_identity
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_has_warned = False
+_NAMES = (
+    "torch:_TorchCompileInductorWrapper.compiler_name",
+    "torch:_C.DisableTorchFunction",
+    "torch:_C._functorch.is_functorch_wrapped_tensor",
+    "torch:_C._set_grad_enabled",
+    "torch.amp:_enter_autocast",
+    "torch.amp:_exit_autocast",
+    "torch._dynamo.config:caching_precompile",
+    "torch._dynamo.decorators:skip",
+    "torch._dynamo.guards:GuardBuilder.EQUALS_MATCH",
+    "torch._dynamo.guards:install_guard",
+    "torch._dynamo.source:AttrSource",
+    "torch._dynamo.symbolic_convert:InstructionTranslator.import_source",
+    "torch._dynamo.symbolic_convert:tls",
+    "torch._functorch.config:bundled_autograd_cache",
+    "torch._guards:TracingContext.try_get",
+    "torch._subclasses:FakeTensor",
+)
+# Parts of the names of nodes that change a state which `Timeline` does not follow.
+_UNSEEN_EFFECTS = "autocast event hook inference_mode _set_ storage stream triton_kernel".split()
+_CHUNKED_HEAD = "torch_nn._linear_cross_entropy_batch_chunked"
+_CHUNKED_HEAD_ARGUMENTS = [
+    ("input", "linear_weight", "target", "linear_bias", "weight", *rest.split())
+    for rest in (
+        "ignore_index batch_chunk_size acc_policy acc_dtype",
+        "reduction ignore_index label_smoothing batch_chunk_size acc_policy acc_dtype "
+        "allow_retain_graph compute_input_grad compute_linear_weight_grad compute_linear_bias_grad",
+    )
+]
+_TRANSFORMS = ("_increment_nesting", "_enter_dual_level")
 
 
-@contextlib.contextmanager
-def _unless_moved() -> Iterator[None]:
-    global _has_warned
+@functools.cache
+def _warn_once() -> None:
+    warnings.warn(
+        f"torch {torch.__version__} has moved a private name that flashloss needs, so "
+        "torch.compile runs as stock",
+        stacklevel=1,
+    )
+
+
+def _exist(*names: str) -> bool:
     try:
-        yield
-    except (AttributeError, ImportError) as error:
-        if not _has_warned:
-            _has_warned = True
-            warnings.warn(
-                f"flashloss cannot work with the compiler of torch {torch.__version__} ({error})",
-                stacklevel=1,
-            )
+        for name in names:
+            module, path = name.split(":")
+            functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    except (AttributeError, ImportError):
+        _warn_once()
+        return False
+    return True
+
+
+# ---- Patches
 
 
 def uncompiled(function: _Function) -> _Function:
@@ -37,26 +77,172 @@ def uncompiled(function: _Function) -> _Function:
     `torch.compiler.disable` would prevent that too, but it imports Dynamo, which takes seconds.
     """
 
-    @_unless_moved()
     def mark() -> None:
-        torch._dynamo.decorators.skip(function)
+        if _exist("torch._dynamo.decorators:skip"):
+            torch._dynamo.decorators.skip(function)
 
     when_imported("torch._dynamo", mark)
     return function
 
 
-@_unless_moved()
 def put_build_in_cache_keys() -> None:
     """The keys of Inductor's and AOTAutograd's caches hold an operator's name, but not its body."""
-    from torch._inductor.codecache import FxGraphHashDetails
-
-    stock = FxGraphHashDetails.__init__
+    if not _exist("torch._inductor.codecache:FxGraphHashDetails"):
+        return
+    details: Any = importlib.import_module("torch._inductor.codecache").FxGraphHashDetails
+    stock = details.__init__
 
     @functools.wraps(stock)
-    def gather_key(self: Any, gm: Any, *arguments: Any, **keywords: Any) -> None:
+    def gather_key(self: Any, gm: GraphModule | None, *arguments: Any, **keywords: Any) -> None:
         stock(self, gm, *arguments, **keywords)
-        graphs = [m.graph for m in gm.modules() if hasattr(m, "graph")] if gm is not None else []
-        if any(str(n.target).startswith("flashloss") for graph in graphs for n in graph.nodes):
+        parts = [part for part in (gm.modules() if gm else []) if isinstance(part, GraphModule)]
+        if any(str(n.target).startswith("flashloss") for part in parts for n in part.graph.nodes):
             self.flashloss_build = build_identity()
 
-    FxGraphHashDetails.__init__ = gather_key  # type: ignore[method-assign]
+    details.__init__ = gather_key
+
+
+def intercept_graphs(compile_graph: Callable[..., Any]) -> None:
+    """Sends the graphs of torch.compile's default backend to `compile_graph`."""
+    if not _exist(*_NAMES):
+        return
+    backend: Any = torch._TorchCompileInductorWrapper
+    stock = backend.__call__
+
+    @functools.wraps(stock)
+    def call(self: Any, module: GraphModule, *arguments: Any, **keywords: Any) -> Any:
+        compile_with_inductor = functools.partial(stock, self, module, *arguments, **keywords)
+        if self.compiler_name != "inductor" or _outlives_process():
+            return compile_with_inductor()
+        uses_cuda_graphs = self.get_compiler_config()["triton.cudagraphs"]
+        return compile_graph(module, compile_with_inductor, uses_cuda_graphs)
+
+    backend.__call__ = call
+
+
+def _current_frame() -> Any:
+    return getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+
+
+def _outlives_process() -> bool:
+    """Export ships its result, and precompilation finds a frame by its source, not its graph."""
+    return (
+        torch.compiler.is_exporting()
+        or torch._dynamo.config.caching_precompile
+        or torch._functorch.config.bundled_autograd_cache
+        or _current_frame() is None
+        or getattr(_current_frame().output, "package", None) is not None
+    )
+
+
+def guard_frame_on(module: str, *attributes: str) -> None:
+    """Makes Dynamo use the frame that it is compiling only while this attribute keeps its value."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+
+    source = functools.reduce(AttrSource, attributes, _current_frame().import_source(module))
+    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def is_tracing() -> bool:
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def is_watched() -> bool:
+    """Whether a tracer, a dispatch mode or a transform sees this thread's operators."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )
+
+
+def without_torch_function() -> Any:
+    """Dynamo has already applied every `__torch_function__` to the nodes of its graph."""
+    return torch._C.DisableTorchFunction()
+
+
+# ---- Example values
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `value` is, or stands for, an ordinary dense tensor."""
+    return (
+        type(value) in (torch._subclasses.FakeTensor, torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and not value.is_nested
+        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    )
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    """Whether an operation may have written to it, through any view, while Dynamo traced."""
+    return tensor.is_inference() or tensor._version > 0
+
+
+def hint(number: Any) -> Any:
+    """The value that a number has in the call being compiled, or None. This adds no guard."""
+    if isinstance(number, (torch.SymInt, torch.SymFloat)):
+        return number.node.hint
+    return number if isinstance(number, (int, float)) else None
+
+
+# ---- Nodes
+
+
+def _target_name(node: Node) -> str:
+    return getattr(node.target, "__name__", "") if node.op == "call_function" else ""
+
+
+def source_line(node: Node) -> str:
+    return node.meta.get("stack_trace") or ""
+
+
+def sets_grad_mode(node: Node) -> bool:
+    return node.target is torch._C._set_grad_enabled
+
+
+def enters_autocast(node: Node) -> bool:
+    return node.target is torch.amp._enter_autocast
+
+
+def leaves_autocast(node: Node) -> bool:
+    return node.target is torch.amp._exit_autocast
+
+
+def switches_mode(node: Node) -> bool:
+    return sets_grad_mode(node) or enters_autocast(node) or leaves_autocast(node)
+
+
+def has_unseen_effects(node: Node) -> bool:
+    schema = getattr(getattr(node.target, "default", node.target), "_schema", None)
+    is_named = any(word in _target_name(node) for word in _UNSEEN_EFFECTS)
+    return (is_named and not switches_mode(node)) or (schema is not None and schema.is_mutable)
+
+
+def hides_writes(node: Node) -> bool:
+    """A write through `.data` leaves the tensor's version alone."""
+    return _target_name(node) == "_get_data_attr"
+
+
+def starts_transform(node: Node) -> bool:
+    return "autocast" not in _target_name(node) and _target_name(node).endswith(_TRANSFORMS)
+
+
+def chunked_head_call(node: Node) -> tuple[Node, dict[str, Any]] | None:
+    """If `node` is the loss of `F.linear_cross_entropy`'s chunked path: its call and arguments."""
+    is_first_result = node.target is operator.getitem and node.args[1:] == (0,)
+    call: Any = node.args[0] if is_first_result else node
+    if not str(getattr(call, "target", "")).startswith(_CHUNKED_HEAD):
+        return None
+    if is_first_result == isinstance(call.meta.get("example_value"), torch.Tensor):
+        return None
+    names = [argument.name for argument in call.target._schema.arguments]
+    if tuple(names) not in _CHUNKED_HEAD_ARGUMENTS:
+        _warn_once()
+        return None
+    return call, dict(zip(names, call.args, strict=False)) | dict(call.kwargs)
+
+
+def is_checkpoint(node: Node) -> bool:
+    return _target_name(node) == "tag_activation_checkpoint"

@@ -1,0 +1,169 @@
+"""Walks back from a loss towards the head, taking over what the loss's options can express."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+
+from .._folding import Bias, Cast, Reshape, Scale, Scaling, Slice, Step, Tanh, is_whole, read_step
+from .loss import Head, Loss
+from .nodes import are_same_sizes, arguments_of, count_elements, name_of, readers_of, value_of
+from .timeline import Timeline
+from .torch_internals import hint, is_plain, source_line
+
+# For each line of the program, the first value of each of its symbolic factors.
+_first_factors: dict[tuple[str, str], float] = {}
+
+
+def absorb(loss: Loss, timeline: Timeline) -> None:
+    arithmetic: list[Scale | Tanh] = []
+    while True:
+        node = loss.logits
+        if loss.class_dim == 1 and _moves_last_dim_to_classes(node):
+            source: Any = node.args[0]
+            if not can_move(node, [source], loss, timeline):
+                break
+            loss.class_dim = -1
+        else:
+            source, step = _read_node(node)
+            if step is None or not can_move(node, [source], loss, timeline):
+                break
+            if isinstance(step, (Scale, Tanh)):
+                scaling = _fold([step, *arithmetic])
+                # A view or a cast can stay for its other users, but arithmetic would be done twice.
+                if scaling is None or outside_readers(loss):
+                    break
+                arithmetic.insert(0, step)
+                loss.scaling = scaling
+            elif not _absorb_layout(step, source, loss):
+                break
+        loss.absorbed.append(node)
+        loss.logits = source
+    if loss.class_dim == -1 and not outside_readers(loss):
+        loss.head = _read_head(loss, timeline)
+
+
+def outside_readers(loss: Loss) -> list[Node]:
+    """What else reads the logits, in any of their forms."""
+    own = {loss.root, loss.logits, *loss.absorbed}
+    return [user for node in own - {loss.root} for user in readers_of(node) if user not in own]
+
+
+def can_move(node: Node, operands: list[Node], loss: Loss, timeline: Timeline) -> bool:
+    """Whether the work of `node` can be done where the loss stands."""
+    root = loss.root
+    return timeline.modes[node].grad_enabled == timeline.modes[root].grad_enabled and all(
+        is_plain(value_of(tensor)) and timeline.holds(tensor, node, root)
+        for tensor in (node, *operands)
+    )
+
+
+def _fold(arithmetic: list[Scale | Tanh]) -> Scaling | None:
+    scaling: Scaling | None = Scaling()
+    for step in arithmetic:
+        scaling = scaling and scaling.then(step)
+    return scaling
+
+
+def _absorb_layout(step: Step, source: Node, loss: Loss) -> bool:
+    if isinstance(step, Cast):
+        return step.dtype in (value_of(source).dtype, torch.float32)
+    if loss.class_dim != -1 or loss.token_slices:  # The slices describe one shape of the tokens.
+        return False
+    if isinstance(step, Slice) and is_whole(step.classes) and all(map(_is_fixed, step.tokens)):
+        loss.token_slices = step.tokens
+        return True
+    return isinstance(step, Reshape)
+
+
+def _is_fixed(part: slice) -> bool:
+    return part.step is None and all(
+        bound is None or type(bound) is int for bound in (part.start, part.stop)
+    )
+
+
+def _read_node(node: Node) -> tuple[Any, Step | None]:
+    """The logits that `node` works on, and what it does to them."""
+    if not name_of(node):
+        return None, None
+    shapes = [value.shape for value in value_of(node.all_input_nodes) if hasattr(value, "shape")]
+    if None in map(count_elements, shapes):  # The rules could not compare such sizes.
+        return None, None
+    arguments = map_arg(node.args, lambda argument: _number_or_value(argument, node))
+    keywords = value_of(node.kwargs)
+    if name_of(node) == "to" and keywords.keys() <= {"dtype", "device"}:
+        arguments, keywords = (*arguments, *keywords.values()), {}
+    for source in node.all_input_nodes:
+        logits = value_of(source)
+        if isinstance(logits, torch.Tensor) and logits.is_floating_point() and logits.ndim > 1:
+            if (step := read_step(node.target, arguments, keywords, logits)) is not None:
+                return source, step
+    return None, None
+
+
+def _number_or_value(argument: Node, user: Node) -> Any:
+    """Under dynamic shapes even a model's softcap is symbolic, while an option must be a number.
+
+    Taking its value compiles anew for each other value, so that stops once it has changed.
+    """
+    value = value_of(argument)
+    if name_of(user) in ("mul", "div", "truediv") and isinstance(value, torch.SymFloat):
+        first = _first_factors.setdefault((source_line(user), user.name), hint(value))
+        if first is not None and first == hint(value):
+            return float(value)
+    return value
+
+
+def _moves_last_dim_to_classes(node: Node) -> bool:
+    if name_of(node) not in ("transpose", "permute", "movedim", "mT") or not node.args:
+        return False
+
+    def moved(numbers: Any) -> tuple[Any, ...]:
+        return numbers[0], numbers[-1], *numbers[1:-1]
+
+    source, result = value_of(node.args[0]), value_of(node)
+    return are_same_sizes(moved(source.shape), result.shape) and are_same_sizes(
+        moved(source.stride()), result.stride()
+    )
+
+
+def _read_head(loss: Loss, timeline: Timeline) -> Head | None:
+    node, absorbed = loss.logits, []
+    classes = added_bias = None
+    source, step = _read_node(node)
+    if isinstance(step, Bias):
+        added_bias = next(operand for operand in node.all_input_nodes if operand is not source)
+    elif isinstance(step, Slice) and all(map(is_whole, step.tokens)) and _is_prefix(step.classes):
+        classes = step.classes.stop
+    if added_bias is not None or classes is not None:
+        if not can_move(node, node.all_input_nodes, loss, timeline) or len(readers_of(source)) > 1:
+            return None
+        absorbed, node = [node], source
+
+    if name_of(node) == "linear":
+        hidden, weight, bias = arguments_of(node, input=None, weight=None, bias=None).values()
+    elif name_of(node) in ("matmul", "mm") and len(node.args) == 2 and not node.kwargs:
+        transposed: Any = node.args[1]
+        if name_of(transposed) not in ("t", "T", "mT"):
+            return None
+        hidden, weight, bias = node.args[0], transposed.args[0], None
+        if not can_move(transposed, [weight], loss, timeline):
+            return None
+        absorbed.append(transposed)
+    else:
+        return None
+    operands = [operand for operand in (hidden, weight, bias) if operand is not None]
+    fits = (
+        value_of(weight).ndim == 2
+        and (bias is None or (added_bias is None and _has_one_for_each_row(bias, weight)))
+        and can_move(node, operands, loss, timeline)
+    )
+    return Head(hidden, weight, bias or added_bias, classes, [*absorbed, node]) if fits else None
+
+
+def _is_prefix(part: slice) -> bool:
+    return _is_fixed(part) and not part.start and part.stop is not None
+
+
+def _has_one_for_each_row(bias: Node, weight: Node) -> bool:
+    return are_same_sizes(value_of(bias).shape, value_of(weight).shape[:1])

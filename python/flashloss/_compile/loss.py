@@ -1,0 +1,61 @@
+"""What is known about one loss in a graph."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from .._folding import Scaling
+from .nodes import count_elements, value_of
+
+NO_IGNORE_INDEX = -(2**31)
+
+
+class Refusal(Exception):
+    """The loss stays with Inductor. The message is the reason that `stats` gives."""
+
+
+class Head(NamedTuple):
+    """The logits are `F.linear(hidden, weight, bias)[..., :classes]`."""
+
+    hidden: Node
+    weight: Node
+    bias: Node | None
+    classes: int | None
+    absorbed: list[Node]
+
+
+@dataclass(eq=False)
+class Loss:
+    root: Node
+    """The node whose value is the loss."""
+    logits: Node
+    target: Node
+    absorbed: list[Node] = field(default_factory=list)
+    """The nodes between `logits` and `root`, whose work our kernel takes over."""
+    class_dim: int = -1
+    """-1 or 1."""
+    weight: Node | None = None
+    ignore_index: Any = NO_IGNORE_INDEX
+    reduction: str = "none"
+    label_smoothing: Any = 0.0
+    negated: bool = False
+    """The root is a log-probability."""
+    scaling: Scaling = field(default_factory=Scaling)
+    token_slices: tuple[slice, ...] = ()
+    """The part of the tokens of `logits` that `target` describes."""
+    head: Head | None = None
+    is_chunked_head: bool = False
+    """The program called torch's own chunked head, so `logits` stands for its hidden states."""
+    is_returned: bool = False
+    """The graph returns the logits too."""
+
+    def count_logits(self) -> int | None:
+        shape = value_of(self.logits).shape
+        if self.head and self.is_chunked_head:
+            shape = (*shape[:-1], value_of(self.head.weight).shape[0])
+        return count_elements(shape)
+
+    def operands(self) -> list[Node]:
+        logits = self.head[:3] if self.head else [self.logits]
+        return [node for node in (*logits, self.target, self.weight) if node is not None]

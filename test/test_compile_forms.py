@@ -1,0 +1,349 @@
+"""Which ways of writing a loss the rewrite serves, and that the others keep their results."""
+
+# ruff: noqa: F401, F811  (fixtures are imported, and then named as arguments)
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import flashloss
+from compiling import (
+    CLASSES,
+    assert_like_stock,
+    compiler,
+    draw,
+    outcomes,
+    tiny_losses_count,
+)
+from flashloss._compile import policy, replacement
+
+
+def flat(logits, labels, **options):
+    return F.cross_entropy(logits.view(-1, logits.size(-1)), labels.view(-1), **options)
+
+
+def busy(loss):
+    """Makes a loss impossible to lift."""
+    return loss.sin()
+
+
+# ---- Served. Each takes hidden states, a weight, a bias and labels.
+
+
+def nanogpt(h, w, b, t):
+    logits = F.linear(h, w)
+    return flat(logits, t.masked_fill(t < 5, -1), ignore_index=-1), logits
+
+
+def nanogpt_loss_alone(h, w, b, t):
+    return nanogpt(h, w, b, t)[0]
+
+
+def nanochat(h, w, b, t):
+    logits = F.linear(h, w, b)[..., : CLASSES - 3].float()
+    return flat(2 * torch.tanh(logits / 2), t.clamp(max=CLASSES - 4))
+
+
+def torchtitan(h, w, b, t):
+    logits = F.linear(h, w).flatten(0, 1).float()
+    return F.cross_entropy(logits, t.flatten(0, 1), reduction="sum") / (t >= 0).sum()
+
+
+def shifted_logits(h, w, b, t):
+    logits = F.linear(h, w).float()
+    return flat(logits[..., :-1, :].contiguous(), t[..., 1:].contiguous()), logits
+
+
+def shifted_head(h, w, b, t):
+    logits = (h @ w.T + b)[:, :-1].to(dtype=torch.float32)
+    return F.cross_entropy(logits.reshape(-1, CLASSES), t[:, 1:].reshape(-1), label_smoothing=0.1)
+
+
+def scaled_capped_and_tempered(h, w, b, t):
+    logits = torch.tanh(0.5 * F.linear(h, w, b).float() / 0.4) * 0.4 / 0.7
+    return flat(logits, t, weight=b.detach().float().abs())
+
+
+def returned_after_softcap(h, w, b, t):
+    logits = torch.tanh(F.linear(h, w) / 3) * 3
+    return flat(logits.float(), t), logits
+
+
+def transposed(h, w, b, t):
+    return F.cross_entropy(F.linear(h, w).float().transpose(1, 2), t)
+
+
+def spatial(h, w, b, t):
+    return F.cross_entropy((w @ h.mT).float() * 2, t)
+
+
+def log_softmax_and_nll(h, w, b, t):
+    log_probs = F.log_softmax(F.linear(h, w), -1, dtype=torch.float32)
+    return F.nll_loss(log_probs.view(-1, CLASSES), t.view(-1), ignore_index=3)
+
+
+def log_softmax_and_gather(h, w, b, t):
+    logits = F.linear(h, w)[:, :-1].float() / 0.7
+    return logits.log_softmax(-1).gather(-1, t[:, 1:, None]).squeeze(-1)
+
+
+def gather_minus_logsumexp(h, w, b, t):
+    logits = F.linear(h, w.detach()).float()
+    return torch.gather(logits, -1, t.unsqueeze(-1)).squeeze(-1) - torch.logsumexp(logits, dim=-1)
+
+
+def logsumexp_minus_gather(h, w, b, t):
+    logits = F.linear(h, w).float()
+    return logits.logsumexp(2, keepdim=True) - logits.gather(2, t[..., None])
+
+
+def with_accuracy(h, w, b, t):
+    logits = F.linear(h, w)
+    loss = flat(logits.float(), t)
+    with torch.no_grad():
+        return loss, (logits.argmax(-1) >= 0).sum()
+
+
+def accumulated_in_place(h, w, b, t):
+    labels = t.clone()
+    labels[:, 0] = -100
+    loss = flat(F.linear(h, w).float(), labels)
+    loss += 0.1 * b.float().square().mean()
+    loss /= 4
+    return loss
+
+
+def without_gradient(h, w, b, t):
+    with torch.no_grad():
+        return flat(F.linear(h, w).float(), t, reduction="none")
+
+
+def head_without_gradient(h, w, b, t):
+    with torch.no_grad():
+        logits = F.linear(h, w)
+    return flat(logits.float(), t) + b.float().sum()
+
+
+def followed_by_much(h, w, b, t):
+    return busy(flat(F.linear(h, w).float(), t))
+
+
+def labels_reused(h, w, b, t):
+    labels = t.clone()
+    loss = flat(F.linear(h, w).float(), labels).detach()
+    labels.zero_()
+    return loss, labels
+
+
+def weight_written_before_the_loss(h, w, b, t):
+    own = w.detach().clone()
+    logits = F.linear(h.detach(), own)
+    own.mul_(2)
+    return flat(logits.float(), t), own
+
+
+def weight_written_through_data(h, w, b, t):
+    own = w.detach().clone()
+    logits = F.linear(h.detach(), own)
+    own.data.mul_(2)
+    return flat(logits.float(), t)
+
+
+def checkpointed(h, w, b, t):
+    return checkpoint(lambda h, w: flat(F.linear(h, w).float(), t), h, w, use_reentrant=False)
+
+
+def after_a_checkpoint(h, w, b, t):
+    return flat(F.linear(checkpoint(torch.sin, h, use_reentrant=False), w).float(), t)
+
+
+# Whether our head runs, and whether it or the loss runs outside the graph.
+SERVED = {
+    nanogpt: "lifted",
+    nanogpt_loss_alone: "lifted head",
+    nanochat: "lifted head",
+    torchtitan: "lifted head",
+    shifted_logits: "lifted",
+    shifted_head: "lifted head",
+    scaled_capped_and_tempered: "lifted head",
+    returned_after_softcap: "lifted",
+    transposed: "lifted head",
+    spatial: "lifted",
+    log_softmax_and_nll: "lifted head",
+    log_softmax_and_gather: "",
+    gather_minus_logsumexp: "lifted head",
+    logsumexp_minus_gather: "",
+    with_accuracy: "lifted",
+    accumulated_in_place: "lifted head",
+    without_gradient: "lifted head",
+    head_without_gradient: "",
+    followed_by_much: "head",
+    labels_reused: "head",
+    weight_written_before_the_loss: "",
+    weight_written_through_data: "",
+    checkpointed: "",
+    after_a_checkpoint: "lifted head",
+}
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Records which of our two functions the replacement calls."""
+    names = set()
+    for name in ("cross_entropy", "linear_cross_entropy"):
+
+        def record(*arguments, name=name, **keywords):
+            names.add(name)
+            return getattr(flashloss, name)(*arguments, **keywords)
+
+        monkeypatch.setattr(replacement, name, record)
+    return names
+
+
+@pytest.mark.parametrize("form", SERVED, ids=lambda form: form.__name__)
+def test_served(device, override, compiler, calls, form):
+    arguments = draw(device, torch.bfloat16)
+    assert_like_stock(torch.compile(form, fullgraph=True), form, arguments)
+    assert outcomes() == (1, {})
+    assert calls == {"linear_cross_entropy" if "head" in SERVED[form] else "cross_entropy"}
+    assert ("flashloss" not in compiler) == ("lifted" in SERVED[form])
+    assert "softmax" not in compiler and "logsumexp" not in compiler
+    if "head" in SERVED[form]:
+        assert "mm.default" not in compiler
+
+
+@pytest.mark.parametrize(
+    "form",
+    [form for form, how in SERVED.items() if "lifted" in how],
+    ids=lambda form: form.__name__,
+)
+def test_float32_is_exact(override, device, compiler, form):
+    assert_like_stock(torch.compile(form, fullgraph=True), form, draw(device))
+    assert outcomes() == (1, {})
+
+
+# ---- Left to Inductor
+
+
+def with_z_loss(h, w, b, t):
+    logits = F.linear(h, w)
+    return flat(logits, t) + 0.1 * logits.logsumexp(-1).square().mean()
+
+
+def with_entropy(h, w, b, t):
+    log_probs = F.linear(h, w).log_softmax(-1)
+    return log_probs.gather(-1, t[..., None]) + log_probs.exp().mul(log_probs).sum(-1, True)
+
+
+def learned_temperature(h, w, b, t):
+    return flat(F.linear(h, w) * b[0], t)
+
+
+def negative_scale(h, w, b, t):
+    return flat(F.linear(h, w) * -2.0, t)
+
+
+def two_softcaps(h, w, b, t):
+    return flat(F.linear(h, w).tanh().mul(3).tanh(), t)
+
+
+def scaled_in_place(h, w, b, t):
+    logits = F.linear(h, w)
+    view = logits.view(-1, CLASSES)
+    logits /= 2
+    return F.cross_entropy(view, t.view(-1))
+
+
+def written_after_log_softmax(h, w, b, t):
+    logits = F.linear(h, w)
+    log_probs = logits.log_softmax(-1)
+    logits.mul_(2)
+    return log_probs.gather(-1, t[..., None])
+
+
+def returned_and_followed_by_much(h, w, b, t):
+    logits = F.linear(h, w)
+    return busy(flat(logits, t)), logits
+
+
+def unreduced_float32(h, w, b, t):
+    return flat(F.linear(h, w), t, reduction="none")
+
+
+def probabilities(h, w, b, t):
+    logits = F.linear(h, w).flatten(0, 1)
+    return F.cross_entropy(logits, logits.detach().flip(0).softmax(-1))
+
+
+def under_a_transform(h, w, b, t):
+    return torch.func.grad(lambda h: flat(F.linear(h, w.detach()), t))(h.detach())
+
+
+def in_a_branch(h, w, b, t):
+    logits = F.linear(h, w).detach()
+    return torch.cond(t.sum() >= 0, lambda z: flat(z, t), lambda z: z.sum(), (logits,))
+
+
+FUSED = "Inductor fuses the logits into the loss"
+LEFT = {
+    with_z_loss: "logits have another gradient",
+    with_entropy: "log-probabilities are used elsewhere",
+    learned_temperature: FUSED,
+    negative_scale: FUSED,
+    two_softcaps: FUSED,
+    scaled_in_place: FUSED,
+    written_after_log_softmax: "operands change on the way",
+    returned_and_followed_by_much: "logits are returned, and much follows the loss",
+    unreduced_float32: "float32 logits without the one-pass gradient",
+    probabilities: "probability targets",
+    under_a_transform: "tensor subclass",
+    in_a_branch: "inside a higher-order operator",
+    (lambda h, w, b, t: F.nll_loss(F.linear(h, w)[0], t[0])): "nll_loss without log_softmax",
+    (lambda h, w, b, t: F.soft_margin_loss(h, h.detach().sign())): "pointwise loss",
+}
+
+
+@pytest.mark.parametrize("form", LEFT, ids=lambda form: form.__name__)
+def test_left_with_its_reason(device, override, compiler, form):
+    assert_like_stock(torch.compile(form, fullgraph=True), form, draw(device))
+    assert outcomes() == (0, {LEFT[form]: 1})
+    assert "flashloss" not in compiler
+
+
+def test_size_decides_between_inductor_the_loss_and_the_head(
+    device,
+    override,
+    compiler,
+    calls,
+    monkeypatch,
+):
+    monkeypatch.setattr(policy, "FEWEST_LOGITS", 300)
+    monkeypatch.setattr(policy, "FEWEST_HEAD_LOGITS", 400)
+    compiled = torch.compile(torchtitan, dynamic=False)
+    for batch, expected in [(2, set()), (3, {"cross_entropy"}), (4, {"linear_cross_entropy"})]:
+        calls.clear()
+        assert_like_stock(compiled, torchtitan, draw(device, batch=batch))
+        assert calls == expected
+        assert outcomes() == ((1, {}) if expected else (0, {"small loss": 1}))
+
+
+def test_unreduced_head_runs_if_it_may_keep_its_logits(device, override, compiler, calls):
+    with flashloss.configure(max_saved_bytes=1 << 20):
+        compiled = torch.compile(log_softmax_and_gather)
+        assert_like_stock(compiled, log_softmax_and_gather, draw(device))
+    assert calls == {"linear_cross_entropy"}
+
+
+def test_several_losses_are_lifted_together(device, override, compiler):
+    def two_heads(h, w, b, t):
+        main = flat(F.linear(h, w), t)
+        return main + 0.3 * flat(F.linear(h.sin() * main.detach().new_ones(()), w), t.flip(1))
+
+    def independent(h, w, b, t):
+        main = flat(F.linear(h, w), t)
+        return main + 0.3 * flat(F.linear(h.sin(), w, b), t.flip(1))
+
+    assert_like_stock(torch.compile(independent, fullgraph=True), independent, draw(device))
+    assert outcomes() == (2, {}) and "flashloss" not in compiler
+    assert_like_stock(torch.compile(two_heads, fullgraph=True), two_heads, draw(device))
+    assert outcomes() == (2, {})
