@@ -109,6 +109,36 @@ def test_torch_leaves_flashloss_alone_unless_asked(setting):
     assert run_python(script, setting) == ["_flashloss_autoload"]
 
 
+def report_of(script, **variables):
+    command = [sys.executable, "-c", script]
+    env = os.environ | {"FLASHLOSS_REPORT": "1"} | variables
+    return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stderr
+
+
+def test_report_says_what_was_served_and_why_the_rest_was_not():
+    script = """
+import torch, torch.nn.functional as F
+logits, target = torch.randn(2, 3), torch.tensor([0, 2])
+for _ in range(2):
+    F.cross_entropy(logits, target)
+try:
+    F.cross_entropy(logits, target, label_smoothing=2.0)
+except RuntimeError:
+    pass
+"""
+    assert report_of(script, FLASHLOSS_ENABLE="cpu", RANK="3").splitlines() == [
+        "flashloss report (-c, rank 3)",
+        "  cross_entropy_loss: 2 served, 1 left to stock",
+        "    1: invalid option",
+    ]
+
+
+def test_report_says_once_that_the_override_is_off():
+    child = "import _flashloss_autoload as hook; hook.enable_from_environment()"
+    script = f"{child}; import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+    assert report_of(script).count("FLASHLOSS_ENABLE=all turns it on") == 1
+
+
 def test_unknown_environment_setting_is_named(monkeypatch):
     monkeypatch.setenv("FLASHLOSS_ENABLE", "cpu,gpu")
     with pytest.raises(ValueError, match="FLASHLOSS_ENABLE is 'cpu,gpu'"):
