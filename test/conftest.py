@@ -13,6 +13,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--draws", type=int, default=2000, help="problems that the differential test draws"
     )
+    parser.addoption(
+        "--programs", type=int, default=2000, help="programs that the differential test draws"
+    )
 
 
 def pytest_configure(config):
