@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+import flashloss
 import reference
 from comparison import assert_all_close
 from flashloss.integrations.transformers import causal_lm_loss, fuse_head
@@ -135,3 +136,60 @@ def test_trainer_with_gradient_accumulation(change, device, tmp_path):
         [torch.cat([u.flatten() for u in stock_updates])],
     )
     assert had_logits == [change is with_causal_lm_loss] * 12 + [True]
+
+
+@pytest.fixture
+def switch():
+    yield flashloss.integrations.transformers
+    flashloss.integrations.transformers.disable()
+
+
+def test_enable_gives_every_model_our_loss_until_disable(switch, device):
+    model, batch = make_model("llama", device), make_batch(device)
+    default = model.loss_function
+    stock = copy.deepcopy(model)
+    stock.loss_function = default  # A loss that the user has chosen stays.
+    switch.enable()
+    switch.enable()
+    flashloss.reset_stats()
+    ours, theirs = compare_step(model, stock, batch)
+    assert torch.equal(ours.logits, theirs.logits)
+    assert flashloss.stats()["transformers"] == {"fused": 1, "fallbacks": {}}
+    assert make_model("gpt2").loss_function is causal_lm_loss
+    classifier = transformers.LlamaForSequenceClassification(model.config)
+    assert classifier.loss_function is not causal_lm_loss
+    fused = fused_copy(model)
+    switch.disable()
+    assert model.loss_function is default and fused.loss_function is causal_lm_loss
+
+
+def test_enable_reaches_compiled_code(switch):
+    torch.compiler.reset()
+    model = make_model()
+    model.model.layers = model.model.layers[:0]
+    stock = copy.deepcopy(model)
+    stock.loss_function = stock.loss_function
+    switch.enable()
+    flashloss.reset_stats()
+    run = torch.compile(model, backend="aot_eager", fullgraph=True)
+    compare_step(model, stock, make_batch(), run=run)
+    assert flashloss.stats()["transformers"] == {"fused": 1, "fallbacks": {}}
+
+
+def test_enable_leaves_an_exported_program_stock(switch):
+    model = make_model()
+    model.model.layers = model.model.layers[:0]
+    switch.enable()
+    graph = str(torch.export.export(model, (), make_batch()).graph)
+    assert "cross_entropy" in graph and "flashloss" not in graph
+
+
+def test_logits_that_we_cannot_serve_go_to_transformers():
+    class Sharded(torch.Tensor):
+        placements = ()
+
+    logits, labels = torch.randn(2, 5, 7), torch.randint(7, (2, 5))
+    flashloss.reset_stats()
+    loss = causal_lm_loss(logits.as_subclass(Sharded), labels, 7, num_items_in_batch=3)
+    assert flashloss.stats()["transformers"] == {"fused": 0, "fallbacks": {"DTensor": 1}}
+    torch.testing.assert_close(loss.item(), causal_lm_loss(logits, labels, 7, 3).item())

@@ -23,11 +23,12 @@ from .._functional import cross_entropy
 from .._stats import count_fallback, count_fused, runs_while_tracing
 from ._head_formula import Formula
 from ._lazy_tensor import LazyTensor, as_plain, lazy_linear
+from ._token_metrics import TokenMetrics
 
 _OTHER_USE = "the model does more with the logits than scale, softcap and cross entropy"
 _NO_LOSS = "the model returns the logits without taking their cross entropy"
 
-_PROPERTIES = """shape ndim dtype device layout requires_grad is_leaf _version
+_PROPERTIES = """shape ndim dtype device layout requires_grad is_leaf _version _base
     is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_mkldnn"""
 _QUERIES = """size dim numel stride storage_offset __len__ element_size
     is_contiguous is_floating_point is_complex is_inference _is_view"""
@@ -51,7 +52,9 @@ def count_unfused(reason: str) -> None:
 class HeadCall:
     """What has become of one call's logits, and of all that were folded from them."""
 
-    def __init__(self) -> None:
+    def __init__(self, wants_metrics: bool) -> None:
+        self.wants_metrics = wants_metrics
+        self.metrics: TokenMetrics | None = None
         self.grad_mode = torch.is_grad_enabled()
         self.gave_loss = False
         self.is_used = False
@@ -87,12 +90,17 @@ class DeferredLogits(Tensor):
         """`function(*arguments)` as new deferred logits, of which `formula` is true."""
         raise NotImplementedError
 
-    def _operand_for(self, function: Any) -> Tensor:
-        """The tensor to give to a function that does not fold."""
+    def _use_in(self, function: Any) -> Tensor:
+        """Notes a use in a function that does not fold, and returns the tensor to give to it."""
         raise NotImplementedError
 
     def _fused_loss(self, target: Tensor, options: dict[str, Any]) -> Tensor:
-        raise NotImplementedError
+        if not self.call.wants_metrics:
+            return self.formula.cross_entropy(target, **options)
+        stats = self.formula.cross_entropy(target, return_stats=True, **options)
+        if self.call.metrics is None:
+            self.call.metrics = TokenMetrics.of(stats, target)
+        return stats.loss
 
     def _as_plain(self) -> Tensor:
         raise NotImplementedError
@@ -119,11 +127,9 @@ def _apply(function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
             if formula is not None:
                 return logits._fold(step, formula, function, arguments)
 
-    def use(logits: DeferredLogits) -> Tensor:
-        logits.call.use(_OTHER_USE)
-        return logits._operand_for(function)
-
-    arguments, keywords = tree_map_only(DeferredLogits, use, (arguments, keywords))
+    arguments, keywords = tree_map_only(
+        DeferredLogits, lambda logits: logits._use_in(function), (arguments, keywords)
+    )
     if function in _METHOD_GETTERS:
         return getattr(arguments[0], _METHOD_GETTERS[function])
     return function(*arguments, **keywords)
@@ -163,8 +169,7 @@ def deferred_cross_entropy(logits: DeferredLogits, target: Tensor, **options: An
     """`flashloss.cross_entropy` over the last dimension, without the logits if it can."""
     with torch._C.DisableTorchFunctionSubclass():
         if not _can_fold(logits):
-            logits.call.use(_OTHER_USE)
-            return cross_entropy(logits._operand_for(cross_entropy), target, dim=-1, **options)
+            return cross_entropy(logits._use_in(cross_entropy), target, dim=-1, **options)
         loss = logits._fused_loss(target, options)
         logits.call.gave_loss = True
     count_fused("fuse_head")
@@ -191,10 +196,12 @@ class LazyLogits(LazyTensor, DeferredLogits):
     saved_by: Any
 
     @staticmethod
-    def of_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> "LazyLogits":
+    def of_linear(
+        call: HeadCall, hidden: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> "LazyLogits":
         formula = Formula.of_linear(hidden, weight, bias)
         lazy = lazy_linear(*formula[:3], formula.autocast_dtype or hidden.dtype)
-        return LazyLogits._adopt(lazy, HeadCall(), formula)
+        return LazyLogits._adopt(lazy, call, formula)
 
     @staticmethod
     def _adopt(lazy: Any, call: HeadCall, formula: Formula) -> "LazyLogits":
@@ -224,12 +231,13 @@ class LazyLogits(LazyTensor, DeferredLogits):
             lazy = function(*arguments)
         return LazyLogits._adopt(lazy, self.call, formula)
 
-    def _operand_for(self, function: Any) -> Tensor:
+    def _use_in(self, function: Any) -> Tensor:
         if function == Tensor.data.__set__:  # type: ignore[attr-defined]
             raise RuntimeError(
                 "fuse_head cannot serve this model: it assigns to the logits' .data. Write to them "
                 "in place, or use causal_lm_loss without fuse_head"
             )
+        self.call.use(_OTHER_USE)
         self.tape.play()
         name = getattr(function, "__name__", "")
         is_in_place = name.endswith("_") and not name.endswith("__")
@@ -246,7 +254,7 @@ class LazyLogits(LazyTensor, DeferredLogits):
     @torch._disable_dynamo
     def _fused_loss(self, target: Tensor, options: dict[str, Any]) -> Tensor:
         self.tape.check_operands()
-        loss = self.formula.cross_entropy(target, **options)
+        loss = DeferredLogits._fused_loss(self, target, options)
         if not self.requires_grad:
             return loss
         self.tape.watch(target)
@@ -311,9 +319,11 @@ class TracedLogits(DeferredLogits):
     graph: str
 
     @staticmethod
-    def of_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> "TracedLogits":
+    def of_linear(
+        call: HeadCall, hidden: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> "TracedLogits":
         formula = Formula.of_linear(hidden, weight, bias)
-        return TracedLogits._adopt(F.linear(hidden, weight, bias), HeadCall(), formula)
+        return TracedLogits._adopt(F.linear(hidden, weight, bias), call, formula)
 
     @staticmethod
     def _adopt(plain: Tensor, call: HeadCall, formula: Formula) -> "TracedLogits":
@@ -329,17 +339,17 @@ class TracedLogits(DeferredLogits):
         operands = [self.plain if each is self else each for each in arguments]
         return TracedLogits._adopt(function(*operands), self.call, formula)
 
-    def _operand_for(self, function: Any) -> Tensor:
+    def _use_in(self, function: Any) -> Tensor:
         name = _METHOD_GETTERS.get(function) or getattr(function, "__name__", "")
         if self.call.gave_loss and name in _WATCHES_GRADIENT:
             raise RuntimeError(
                 "fuse_head cannot compile a model that watches the logits' gradient after taking "
                 "their loss. Register the hook before the loss"
             )
+        # Dynamo itself looks into the logits that one graph hands to the next after their loss.
+        if torch.compiler.is_dynamo_compiling() or not self.call.gave_loss:
+            self.call.use(_OTHER_USE)
         return self.plain
-
-    def _fused_loss(self, target: Tensor, options: dict[str, Any]) -> Tensor:
-        return self.formula.cross_entropy(target, **options)
 
     def _as_plain(self) -> Tensor:
         return self.plain

@@ -4,7 +4,7 @@ The head is examined at each call, so it can be resized, wrapped, sharded or cop
 A call is opened both by hooks and by a wrapper of `forward`, because callers skip each: peft before
 0.21 calls `forward` directly, and TRL replaces it.
 
-Pickled models name `_HeadForward`, `_ModelForward`, `_before_forward` and `_after_forward`.
+Pickled models name `Options`, `_HeadForward`, `_ModelForward` and the two hooks.
 """
 
 import functools
@@ -13,7 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +21,15 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .._stats import count_fallback
-from ._deferred_logits import DeferredLogits, LazyLogits, TracedLogits, count_unfused, settle
+from ._deferred_logits import (
+    DeferredLogits,
+    HeadCall,
+    LazyLogits,
+    TracedLogits,
+    count_unfused,
+    settle,
+)
+from ._token_metrics import TokenMetrics, with_metrics
 
 _REPLICA = "_fuse_head_replica"
 """The keyword that tells a `_ModelForward` to run a copy of its model."""
@@ -29,7 +37,21 @@ _REPLICA = "_fuse_head_replica"
 _Mode = Literal["idle", "eager", "traced", "blocked"]
 
 
-def install(model: Any) -> None:
+class Options(NamedTuple):
+    """The keywords of `fuse_head`."""
+
+    fuse_evaluation: bool = False
+    token_metrics: bool = False
+
+
+def _options(model: Any) -> Options:
+    return getattr(model, "_fuse_head_options", _DEFAULT_OPTIONS)
+
+
+_DEFAULT_OPTIONS = Options()
+
+
+def install(model: Any, options: Options) -> None:
     if _before_forward not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_before_forward, with_kwargs=True)
         # First in line, so that other hooks, FSDP's among them, see only plain tensors.
@@ -39,6 +61,7 @@ def install(model: Any) -> None:
     head = model.get_output_embeddings()
     path = next(name for name, module in model.named_modules() if module is head)
     model._fuse_head_path = tuple(path.split(".")[:-1])
+    model._fuse_head_options = options
     model._fuse_head_is_open = False
     _head_forward(_linear_of(model))
 
@@ -53,6 +76,7 @@ class _HeadForward:
     def __init__(self, head: nn.Linear) -> None:
         self.head = weakref.ref(head)  # A cycle would keep the weight until a garbage collection.
         self.mode: _Mode = "idle"
+        self.wants_metrics = False
         self.is_awaited = False
         self.hook_after_fsdp: RemovableHandle | None = None
         # For recent fused calls, the range of the sequence numbers of their autograd nodes.
@@ -65,8 +89,8 @@ class _HeadForward:
     def __setstate__(self, state: dict[str, Any]) -> None:
         _HeadForward.__init__(self, state["head"])
 
-    def start(self, mode: _Mode) -> None:
-        self.mode = mode
+    def start(self, mode: _Mode, wants_metrics: bool) -> None:
+        self.mode, self.wants_metrics = mode, wants_metrics
         self.is_awaited = mode == "eager"
         if mode == "eager":
             self.first_node = torch.autograd._get_sequence_nr()
@@ -92,7 +116,9 @@ class _HeadForward:
             return self._defer_eagerly(head, input)
         if self.mode == "traced" and torch.compiler.is_dynamo_compiling():
             if _are_plain(input, head.weight):
-                return TracedLogits.of_linear(input, head.weight, head.bias)
+                return TracedLogits.of_linear(
+                    HeadCall(self.wants_metrics), input, head.weight, head.bias
+                )
         elif self.mode == "traced":
             return self._defer_eagerly(head, input)
         logits = type(head).forward(head, input)
@@ -112,7 +138,7 @@ class _HeadForward:
             count_unfused("a torch.func transform or forward-mode differentiation is active")
             return F.linear(input, weight, bias)
         if not head._forward_hooks:  # any but FSDP's would have been an obstacle
-            return LazyLogits.of_linear(input, weight, bias)
+            return LazyLogits.of_linear(HeadCall(self.wants_metrics), input, weight, bias)
         # When this head returns, FSDP may free its parameters, and prepares the backward by hooking
         # the tensors returned. So we keep copies, and show it the hidden states as the output.
         copies = input.dtype, weight.clone(), None if bias is None else bias.clone()
@@ -126,7 +152,7 @@ class _HeadForward:
     ) -> Tensor:
         self._remove_hook()
         _, _, output = call
-        logits = LazyLogits.of_linear(output.to(dtype), weight, bias)
+        logits = LazyLogits.of_linear(HeadCall(self.wants_metrics), output.to(dtype), weight, bias)
         return logits if output.dtype == dtype else logits.to(output.dtype)  # FSDP's output_dtype
 
     def _remove_hook(self) -> None:
@@ -206,7 +232,9 @@ def _open(model: Any, keywords: dict[str, Any], obstacle: str | None = None) -> 
     """Starts a call of the model, or starts it anew closer to the model's own `forward`."""
     head = _linear_of(model)
     forward = _head_forward(head)
-    if not (model.training and torch.is_grad_enabled() and keywords.get("labels") is not None):
+    options = _options(model)
+    is_training = model.training and torch.is_grad_enabled()
+    if keywords.get("labels") is None or not (is_training or options.fuse_evaluation):
         return
     if forward is None:
         obstacle = f"the head, a {type(head).__name__}, does not run torch.nn.Linear's forward"
@@ -216,8 +244,8 @@ def _open(model: Any, keywords: dict[str, Any], obstacle: str | None = None) -> 
         count_unfused(obstacle)
     model._fuse_head_is_open = True
     if forward is not None:
-        is_traced = torch.compiler.is_compiling()
-        forward.start("blocked" if obstacle else "traced" if is_traced else "eager")
+        mode: _Mode = "traced" if torch.compiler.is_compiling() else "eager"
+        forward.start("blocked" if obstacle else mode, options.token_metrics)
 
 
 def _is_open(model: Any) -> bool:
@@ -237,18 +265,25 @@ def _close(model: Any, output: Any) -> Any:
             reason = "the model's forward never calls its head"
             cure = "for TRL's trainers, call flashloss.integrations.trl.enable() instead"
             count_fallback("fuse_head", reason, f"fuse_head does nothing, because {reason}; {cure}")
-    return _settle(output)
+    metrics: list[TokenMetrics] = []
+    output = _settle(output, metrics)
+    if not _options(model).token_metrics:
+        return output
+    return with_metrics(output, metrics[0] if metrics else TokenMetrics())
 
 
-def _settle(output: Any) -> Any:
+def _settle(output: Any, metrics: list[TokenMetrics]) -> Any:
+    """Settles the deferred logits in a model's output, and collects the metrics of their losses."""
     if isinstance(output, DeferredLogits):
+        if output.call.metrics is not None:
+            metrics.append(output.call.metrics)
         return settle(output)
     if type(output) in (tuple, list):
-        return type(output)([_settle(item) for item in output])
+        return type(output)([_settle(item, metrics) for item in output])
     if isinstance(output, dict):
         for key, value in list(output.items()):
             if isinstance(value, (DeferredLogits, tuple, list, dict)):
-                output[key] = _settle(value)
+                output[key] = _settle(value, metrics)
     return output
 
 

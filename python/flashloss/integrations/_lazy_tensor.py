@@ -53,7 +53,8 @@ class Tape:
             return tensor.value if isinstance(tensor, LazyTensor) else self.watch(tensor)
 
         value = _Value()
-        self._steps.append((value, operation, *tree_map_only(Tensor, keep, (arguments, keywords))))
+        arguments, keywords = tree_map_only(Tensor, keep, (arguments, keywords))
+        self._steps.append((value, operation, arguments, keywords))
         return value
 
     def watch(self, tensor: Tensor) -> Tensor:

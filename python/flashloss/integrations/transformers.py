@@ -1,5 +1,7 @@
 """Losses for Hugging Face transformers' causal language models."""
 
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -7,10 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._functional import cross_entropy
+from .._stats import count_fallback, count_fused, runs_while_tracing
 from ._deferred_logits import DeferredLogits, deferred_cross_entropy
-from ._fused_head import install
+from ._fused_head import Options, install
+from ._obstacles import device_obstacle
+from ._patch import HasMoved, Patch
 
-__all__ = ["causal_lm_loss", "fuse_head"]
+__all__ = ["causal_lm_loss", "disable", "enable", "fuse_head"]
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -26,7 +31,8 @@ def causal_lm_loss(
 ) -> Tensor:
     """transformers' `ForCausalLMLoss`, without its float32 copy of the logits.
 
-    Use it as `model.loss_function = causal_lm_loss`.
+    Use it as `model.loss_function = causal_lm_loss`, or call `enable`. Logits that we cannot serve
+    go to `ForCausalLMLoss`, and `stats()["transformers"]` gives the reason.
 
     Args:
         logits: Shape (*tokens, vocab_size).
@@ -41,6 +47,16 @@ def causal_lm_loss(
         if labels is None:
             raise ValueError("causal_lm_loss needs labels or shift_labels")
         shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    obstacle = _obstacle(logits)
+    if obstacle is not None:
+        from transformers.loss.loss_utils import ForCausalLMLoss
+
+        count_fallback("transformers", obstacle)
+        count: Any = num_items_in_batch  # It takes a number too, despite its annotation.
+        return ForCausalLMLoss(
+            logits, None, vocab_size, count, ignore_index, shift_labels.contiguous()
+        )
+    count_fused("transformers")
     if logits.shape[-1] != vocab_size:
         logits = logits.view(-1, vocab_size)
     tokens = logits.shape[:-1]
@@ -58,8 +74,56 @@ def causal_lm_loss(
     return cross_entropy(logits, target, dim=-1, ignore_index=ignore_index, normalizer=divisor)
 
 
-def fuse_head(model: _Model) -> _Model:
-    """Makes a causal language model train through `linear_cross_entropy`, and returns it.
+def _obstacle(logits: Tensor) -> str | None:
+    if not isinstance(logits, DeferredLogits) and hasattr(logits, "placements"):
+        return "DTensor"
+    return device_obstacle(logits)
+
+
+def enable() -> None:
+    """Makes `causal_lm_loss` the loss of every model that would use `ForCausalLMLoss`.
+
+    That includes the models that exist already. It does not import transformers.
+    """
+    _PATCH.enable()
+
+
+def disable() -> None:
+    """Undoes `enable`. A model that was given `causal_lm_loss` or `fuse_head` keeps it."""
+    _PATCH.disable()
+
+
+@runs_while_tracing
+def _is_exporting() -> bool:
+    """An exported program stays stock. Dynamo itself would take any trace for an export."""
+    return torch.compiler.is_exporting()
+
+
+def _replace_default_loss(modeling: ModuleType) -> Callable[[], None]:
+    # LOSS_MAPPING must stay as it is: Trainer looks there to decide how it counts the labels.
+    model_type: Any = getattr(modeling, "PreTrainedModel", None)
+    original: Any = getattr(model_type, "loss_function", None)
+    default = getattr(modeling, "LOSS_MAPPING", {}).get("ForCausalLM")
+    if not isinstance(original, property) or default is None:
+        raise HasMoved("its models do not find their loss_function in LOSS_MAPPING")
+    get_original: Any = original.fget
+
+    def loss_function(model: Any) -> Any:
+        function = get_original(model)
+        is_default = function is default and not hasattr(model, "_loss_function")
+        return causal_lm_loss if is_default and not _is_exporting() else function
+
+    model_type.loss_function = original.getter(loss_function)
+    return lambda: setattr(model_type, "loss_function", original)
+
+
+_PATCH = Patch("transformers", "transformers.modeling_utils", _replace_default_loss)
+
+
+def fuse_head(
+    model: _Model, *, fuse_evaluation: bool = False, token_metrics: bool = False
+) -> _Model:
+    """Makes a language model train through `linear_cross_entropy`, and returns it.
 
     A call with `labels=`, in training mode and with gradients on, then returns `logits=None`. Other
     calls get their logits. So does one whose head or loss cannot be fused, with a warning. If the
@@ -67,6 +131,9 @@ def fuse_head(model: _Model) -> _Model:
 
     Args:
         model: A transformers model, or a wrapper that holds one, such as a `PeftModel`.
+        fuse_evaluation: Fuses calls with `labels=` in evaluation mode and under `no_grad`, too.
+        token_metrics: Adds `token_accuracy` and `entropy` to the output of a fused call. Both are
+            means over the tokens that count.
     """
     from transformers import PreTrainedModel
     from transformers.loss.loss_utils import ForCausalLMLoss
@@ -83,7 +150,7 @@ def fuse_head(model: _Model) -> _Model:
             f"and {type(model).__name__} holds none"
         )
     for owner in owners:
-        if owner.loss_function is ForCausalLMLoss:
+        if owner.loss_function in (ForCausalLMLoss, causal_lm_loss):
             owner.loss_function = causal_lm_loss
-        install(owner)
+        install(owner, Options(fuse_evaluation, token_metrics))
     return model
