@@ -13,6 +13,7 @@ from .workloads.cross_entropy import CrossEntropy, LossWithGradient, TwoLosses
 from .workloads.hugging_face import CausalLmLoss, TrainingStep
 from .workloads.linear import BARE_GEMMS, LinearCrossEntropy
 from .workloads.simple_losses import Bce, BceWithLogits, Nll, SoftMargin
+from .workloads.trl import SftStep
 
 _BF16, _FP32 = torch.bfloat16, torch.float32
 _POINTWISE: dict[str, Callable[..., Workload]] = {
@@ -142,6 +143,9 @@ class Catalog:
         llama = TrainingStep(batch, sequence, max(16 // self._shrink, 1), hidden, vocabulary)
         clock = WallTime(steps=1, rounds=5, interleaved=False)  # five models would not fit at once
         yield Case("llama-1b", "model", llama, clock, baseline="stock", tokens=batch * sequence)
+        sft = SftStep(batch, sequence, llama.layers, hidden, vocabulary)
+        clock = WallTime(steps=3, rounds=7, interleaved=False)  # so that each total is one model's
+        yield Case("trl-sft", "model", sft, clock, "stock", target=0.96, tokens=batch * sequence)
 
     def _accuracy(self) -> Iterator[Case]:
         case = partial(Case, group="accuracy", clock=None, libraries=("stock", OURS))

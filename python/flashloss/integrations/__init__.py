@@ -1,5 +1,5 @@
 """Adapters for other libraries. Importing one does not import its library."""
 
-from . import transformers
+from . import transformers, trl
 
-__all__ = ["transformers"]
+__all__ = ["transformers", "trl"]

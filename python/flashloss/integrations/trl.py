@@ -1,0 +1,114 @@
+"""Puts TRL's SFT, DPO, GRPO, KTO and RLOO trainers on `linear_cross_entropy`."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._functional import linear_cross_entropy
+from .._stats import count_fallback, count_fused
+from ._obstacles import device_obstacle
+from ._patch import Patch
+from ._trl_internals import MODULE, Reply, Request, replace_head
+
+__all__ = ["disable", "enable"]
+
+
+def enable() -> None:
+    """Makes TRL's trainers use our head, those that exist already too. It does not import TRL.
+
+    A request that we cannot serve goes to TRL's own code, and `stats()["trl"]` gives the reason.
+    """
+    _PATCH.enable()
+
+
+def disable() -> None:
+    """Gives TRL's trainers their own head back."""
+    _PATCH.disable()
+
+
+def _obstacle(request: Request) -> str | None:
+    operands = [each for each in (request.hidden, request.weight, request.bias) if each is not None]
+    if any(hasattr(operand, "ds_id") for operand in operands):
+        return "DeepSpeed ZeRO-3 frees the head before the backward"
+    if any(type(operand) not in (Tensor, torch.nn.Parameter) for operand in operands):
+        return "tensor subclass"
+    if request.support_ids is not None:
+        return "support_ids"
+    if request.score_ids is not None:
+        return "score_ids"
+    if not set(request.outputs) <= set(Reply._fields):
+        return "an unknown output"
+    numbers = request.logit_scale, request.temperature, request.final_logit_softcapping
+    if not all(number is None or number > 0 for number in numbers):
+        return "a scale, softcap or temperature that is not positive"
+    return device_obstacle(request.hidden)
+
+
+def _serve(request: Request) -> Reply | None:
+    obstacle = _obstacle(request)
+    if obstacle is not None:
+        count_fallback("trl", obstacle)
+        return None
+    if not torch.is_autocast_enabled(request.hidden.device.type):
+        dtype, bias = request.hidden.dtype, request.bias  # TRL computes in the hidden states' type.
+        request = request._replace(
+            weight=request.weight.to(dtype), bias=None if bias is None else bias.to(dtype)
+        )
+    reply = _reply(request)
+    count_fused("trl")
+    return reply
+
+
+def _head(request: Request, **options: Any) -> Any:
+    return linear_cross_entropy(
+        request.hidden,
+        request.weight,
+        request.targets,
+        linear_bias=request.bias,
+        reduction="none",
+        logit_scale=request.logit_scale,
+        softcap=request.final_logit_softcapping,
+        temperature=request.temperature,
+        **options,
+    )
+
+
+def _reply(request: Request) -> Reply:
+    wanted = set(request.outputs)
+    results: dict[str, Any] = dict.fromkeys(Reply._fields)
+    if wanted & {"entropy", "is_top1", "log_sum_sq_probs"}:
+        stats = _head(request, return_stats=True)
+        loss = stats.loss
+    else:
+        loss = _head(request)
+    results["log_probs"] = -loss.float()
+    if "entropy" in wanted:
+        results["entropy"] = stats.entropy.float()
+    with torch.no_grad():
+        if "is_top1" in wanted:
+            results["is_top1"] = stats.argmax == request.targets
+        if "log_sum_sq_probs" in wanted:
+            # The squared probabilities are those of half the temperature, but for their sum.
+            colder = _head(request._replace(temperature=request.temperature / 2), return_stats=True)
+            results["log_sum_sq_probs"] = (colder.lse - 2 * stats.lse).float()
+        if "mean_logits" in wanted:
+            results["mean_logits"] = _mean_logits(request).float()
+    return Reply(**results)
+
+
+def _mean_logits(request: Request) -> Tensor:
+    if request.final_logit_softcapping is not None:
+        # With all of the target smoothed away, the loss is the log-sum-exp minus the mean logit.
+        smoothed = _head(request, label_smoothing=1.0, return_stats=True)
+        return smoothed.lse - smoothed.loss
+    # Without a softcap the logits are linear in the weight, so its mean row gives their mean.
+    mean = partial(torch.mean, dim=0, dtype=torch.float32)
+    logits = (request.hidden * mean(request.weight)).sum(-1)
+    if request.bias is not None:
+        logits += mean(request.bias)
+    return logits * (request.logit_scale / request.temperature)
+
+
+_PATCH = Patch("trl", MODULE, partial(replace_head, serve=_serve))

@@ -1,0 +1,139 @@
+"""What our head answers to TRL's requests, against float64 and against TRL's own code."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import flashloss
+from flashloss.integrations import trl as switch
+
+utils = pytest.importorskip("trl.trainer.utils")
+
+OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+TOKENS, HIDDEN, CLASSES = 13, 16, 75
+
+
+@pytest.fixture(autouse=True)
+def enabled():
+    flashloss.reset_stats()
+    switch.enable()
+    yield
+    switch.disable()
+
+
+def operands(device="cpu", dtype=torch.float32, tokens=TOKENS):
+    shapes = (tokens, HIDDEN), (CLASSES, HIDDEN), (CLASSES,)
+    tensors = [(torch.randn(shape, device=device) * 0.7).to(dtype) for shape in shapes]
+    targets = torch.randint(CLASSES, (tokens,), device=device)
+    targets[::2] = F.linear(*tensors).argmax(-1)[::2]
+    return [tensor.requires_grad_() for tensor in tensors], targets
+
+
+def ask(tensors, targets, softcap=None, scale=1.0, outputs=OUTPUTS, support=None, scored=None):
+    function = utils._ChunkedLogProbFunction
+    return function.apply(*tensors, targets, 0.8, 32, softcap, scale, outputs, support, scored)
+
+
+def exact(tensors, targets, softcap=None, scale=1.0):
+    """The answers to `OUTPUTS`, and every class's log-probability."""
+    logits = F.linear(*(tensor.double() for tensor in tensors)) * scale
+    logits = (logits if softcap is None else softcap * torch.tanh(logits / softcap)) / 0.8
+    logs = logits.log_softmax(-1)
+    return (
+        logs.gather(1, targets[:, None])[:, 0],
+        -(logs.exp() * logs).sum(-1),
+        (2 * logs).logsumexp(-1),
+        logits.mean(-1),
+        logits.argmax(-1) == targets,
+        logs,
+    )
+
+
+def assert_near(got, expected, tolerance):
+    for ours, theirs in zip(got, expected, strict=True):
+        assert ours.shape == theirs.shape
+        assert (ours.double() - theirs.double()).norm() <= tolerance * theirs.double().norm()
+
+
+def assert_gradients_near(got, expected, tensors, tolerance):
+    upstream = [torch.randn_like(each) for each in got]
+    ours = torch.autograd.grad(got, tensors, upstream)
+    theirs = torch.autograd.grad(expected, tensors, [each.double() for each in upstream])
+    assert_near(ours, theirs, tolerance)
+
+
+@pytest.mark.parametrize("softcap, scale", [(None, 1.0), (None, 0.4), (3.0, 0.7)])
+def test_every_output_and_gradient(device, softcap, scale):
+    tensors, targets = operands(device)
+    got, expected = ask(tensors, targets, softcap, scale), exact(tensors, targets, softcap, scale)
+    assert flashloss.stats()["trl"] == {"fused": 1, "fallbacks": {}}
+    assert [each.dtype for each in got[:5]] == [torch.float32] * 4 + [torch.bool]
+    assert [each.requires_grad for each in got[:5]] == [True, True, False, False, False]
+    assert_near(got[:5], expected[:5], 2e-5)
+    assert_gradients_near(got[:2], expected[:2], tensors, 2e-5)
+
+
+@pytest.mark.parametrize("wanted", OUTPUTS)
+def test_only_what_is_wanted_is_given(wanted):
+    got = ask(*operands(), outputs=(wanted,))
+    given = [name for name, value in zip(OUTPUTS, got, strict=False) if value is not None]
+    assert set(given) == {"log_probs", wanted} and got[5] is None
+
+
+@pytest.mark.parametrize("form", ["bfloat16", "autocast", "float32 hidden states"])
+def test_types(device, form):
+    tensors, targets = operands(device, torch.bfloat16)
+    wide = [tensor.float() for tensor in tensors]
+    given = {"bfloat16": tensors, "autocast": wide}.get(form, wide[:1] + tensors[1:])
+    with torch.autocast(device, torch.bfloat16, enabled=form == "autocast"):
+        got = ask(given, targets)
+    expected = exact(tensors, targets)
+    assert flashloss.stats()["trl"] == {"fused": 1, "fallbacks": {}}
+    assert_near(got[:4], expected[:4], 2e-2)
+    assert_gradients_near(got[:1], expected[:1], tensors, 2e-2)
+
+
+def test_batch_without_a_label_gives_zero_gradients(device):
+    tensors, targets = operands(device, tokens=0)
+    got = ask(tensors, targets)
+    assert all(each.shape == (0,) for each in got[:5])
+    gradients = torch.autograd.grad(got[0].sum(), tensors)
+    assert not any(gradient.any() for gradient in gradients)
+
+
+@pytest.mark.parametrize("reason", ["support_ids", "not positive", "ZeRO-3"])
+def test_what_we_cannot_serve_goes_to_trl_and_is_counted(reason):
+    tensors, targets = operands()
+    options = {"scale": -1.0} if reason == "not positive" else {}
+    if reason == "support_ids":
+        options["support"] = torch.stack([targets, (targets + 1) % CLASSES], 1)
+    if reason == "ZeRO-3":
+        tensors[1].ds_id = 0
+    got = ask(tensors, targets, **options)
+    ((counted, count),) = flashloss.stats()["trl"]["fallbacks"].items()
+    assert reason in counted and count == 1 and flashloss.stats()["trl"]["fused"] == 0
+    switch.disable()
+    torch.testing.assert_close(got[:5], ask(tensors, targets, **options)[:5], rtol=0, atol=0)
+
+
+class OtherArguments(torch.autograd.Function):
+    @staticmethod
+    def forward(context, hidden, weight, targets):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        ("_ChunkedLogProbFunction", None),
+        ("_ChunkedLogProbFunction", OtherArguments),
+        ("FusedCausalLMOutput", dict),
+    ],
+)
+def test_trl_that_has_changed_is_left_alone_with_a_warning(name, value, monkeypatch):
+    switch.disable()
+    monkeypatch.setattr(utils, name, value)
+    function = utils._ChunkedLogProbFunction
+    with pytest.warns(UserWarning, match=r"trl \d+\.\d+\S* is not supported"):
+        switch.enable()
+    assert utils._ChunkedLogProbFunction is function
