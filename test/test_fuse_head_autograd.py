@@ -11,6 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
 import flashloss
+from flashloss.integrations import _lazy_tensor
 from flashloss.integrations.transformers import causal_lm_loss, fuse_head
 from language_models import (
     VOCABULARY,
@@ -323,11 +324,24 @@ def test_offloading_stays_fused(device):
     assert_fused(model, stock, make_batch(device), run=run)
 
 
-def test_fused_step_never_computes_the_logits(monkeypatch):
-    model, sizes, linear = fuse_head(make_model("gemma2")), [], F.linear
-    monkeypatch.setattr(F, "linear", lambda *x: (sizes.append(len(x[1])), linear(*x))[1])
-    model(**make_batch()).loss.backward()
-    assert sizes and VOCABULARY not in sizes
+def test_fused_step_computes_neither_the_logits_nor_their_gradient(monkeypatch):
+    def process(logits):
+        logits = logits + torch.ones(VOCABULARY)
+        return (logits.to(torch.float64) * torch.tensor(0.5)).tanh()[:, 1:].contiguous() * 2
+
+    def forbidden(*_):
+        raise AssertionError("the logits were computed")
+
+    gradients_of_logits, backward = [], _lazy_tensor._LazyLinear.backward
+
+    def spy(context, gradient):
+        gradients_of_logits.append(gradient)
+        return backward(context, gradient)
+
+    monkeypatch.setattr(_lazy_tensor, "_linear", forbidden)
+    monkeypatch.setattr(_lazy_tensor._LazyLinear, "backward", spy)
+    fuse_head(processed(process))(**make_batch()).loss.backward()
+    assert gradients_of_logits == [None]
 
 
 def test_functional_transform_is_right_unfused():

@@ -11,6 +11,7 @@ from language_models import (
     LLAMA,
     SIZES,
     VOCABULARY,
+    assert_agree,
     assert_fused,
     assert_unfused,
     fused_copy,
@@ -67,6 +68,8 @@ UNKNOWN = {
     "negative scale": lambda x: x * -1,
     "tensor as scale": lambda x: torch.linspace(1, 2, VOCABULARY) * x,
     "offset": lambda x: x / 2 + torch.arange(VOCABULARY) / 50,
+    "0-dim tensor after a cap": lambda x: x.tanh() * torch.tensor(2.0),
+    "bias after a scale": lambda x: x * torch.tensor(2.0) + torch.arange(VOCABULARY) / 50,
     "two caps": lambda x: torch.tanh(x.tanh() * 3),
     "rounding": lambda x: x.div(0.5, rounding_mode="floor") + x,
     "narrowing": lambda x: x.to(torch.bfloat16).float(),
@@ -124,13 +127,23 @@ def test_boolean_selection_of_tokens_is_fused(device):
     assert_fused(fused_copy(stock), stock, make_batch(device))
 
 
-def test_learned_bias_gets_its_gradient():
+LEARNED = {
+    "bias": ((VOCABULARY,), lambda bias, x: bias + x),
+    "scale": ((), lambda scale, x: 0.5 * x * -scale.exp()),
+    "temperature and softcap": ((), lambda scale, x: (scale * x / scale.exp()).tanh() * 3),
+}
+
+
+@pytest.mark.parametrize("name", LEARNED)
+def test_learned_operand_is_fused_and_gets_its_gradient(name, device):
+    shape, process = LEARNED[name]
     stock = processed(None)
-    stock.bias = torch.nn.Parameter(torch.randn(VOCABULARY))
-    model = fused_copy(stock)
+    stock.operand = torch.nn.Parameter(torch.rand(shape) + 0.5)
+    model = fused_copy(stock.to(device))
     for each in (model, stock):
-        each.process = partial(torch.add, each.bias)
-    assert_fused(model, stock, make_batch())
+        each.process = partial(process, each.operand)
+    assert_fused(model, stock, make_batch(device))
+    assert_agree([model.operand.grad], [stock.operand.grad])
 
 
 BERT = SIZES | {

@@ -21,6 +21,13 @@ class Scale(NamedTuple):
     factor: float
 
 
+class LearnedScale(NamedTuple):
+    """Multiplies by a 0-dim tensor of any sign, or divides by it."""
+
+    value: Tensor
+    divides: bool
+
+
 class Tanh(NamedTuple):
     """Applies tanh, which with a `Scale` on each side is a softcap."""
 
@@ -56,7 +63,7 @@ class Bias(NamedTuple):
     values: Tensor
 
 
-Step = Scale | Tanh | Cast | Reshape | Slice | Select | Bias
+Step = Scale | LearnedScale | Tanh | Cast | Reshape | Slice | Select | Bias
 
 
 class Scaling(NamedTuple):
@@ -112,11 +119,19 @@ def _is_positive_number(value: Any) -> bool:
     return isinstance(value, (int, float)) and 0 < value < math.inf
 
 
+def _is_scalar_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 0 and value.is_floating_point()
+
+
 def _multiply(logits: Tensor, factor: Any) -> Step | None:
+    if _is_scalar_tensor(factor):
+        return LearnedScale(factor, divides=False)
     return Scale(factor) if _is_positive_number(factor) else None
 
 
 def _divide(logits: Tensor, divisor: Any) -> Step | None:
+    if _is_scalar_tensor(divisor):
+        return LearnedScale(divisor, divides=True)
     return Scale(1 / divisor) if _is_positive_number(divisor) else None
 
 

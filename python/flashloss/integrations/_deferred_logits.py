@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .._folding import Bias, Select, Step, read_step
+from .._folding import Bias, LearnedScale, Select, Step, read_step
 from .._functional import cross_entropy
 from .._stats import count_fallback, count_fused, runs_while_tracing
 from ._head_formula import Formula
@@ -30,7 +30,7 @@ _NO_LOSS = "the model returns the logits without taking their cross entropy"
 
 _PROPERTIES = """shape ndim dtype device layout requires_grad is_leaf _version _base
     is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_mkldnn"""
-_QUERIES = """size dim numel stride storage_offset __len__ element_size
+_QUERIES = """size dim numel stride storage_offset __len__ element_size get_device
     is_contiguous is_floating_point is_complex is_inference _is_view"""
 _READS_NO_VALUES = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
@@ -136,7 +136,8 @@ def _apply(function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
 
 
 def _has_plain_operands(step: Step) -> bool:
-    return not isinstance(step, (Bias, Select)) or type(step[0]) in (Tensor, torch.nn.Parameter)
+    has_tensor = isinstance(step, (Bias, LearnedScale, Select))
+    return not has_tensor or type(step[0]) in (Tensor, torch.nn.Parameter)
 
 
 def _stock_cross_entropy(

@@ -6,7 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._folding import Bias, Cast, Reshape, Scale, Scaling, Select, Slice, Step, Tanh, is_whole
+from .._folding import (
+    Bias,
+    Cast,
+    LearnedScale,
+    Reshape,
+    Scale,
+    Scaling,
+    Select,
+    Slice,
+    Step,
+    Tanh,
+    is_whole,
+)
 from .._functional import linear_cross_entropy
 
 
@@ -16,7 +28,7 @@ def _as_of_now(operand: Tensor) -> Tensor:
 
 
 class Formula(NamedTuple):
-    """`scaling` of `F.linear(hidden, weight, bias)`."""
+    """`scaling` of `F.linear(hidden, weight, bias)`, after a multiplication by `learned_scale`."""
 
     hidden: Tensor
     weight: Tensor
@@ -24,6 +36,7 @@ class Formula(NamedTuple):
     autocast_dtype: torch.dtype | None
     """The type in which autocast ran the head, if it did."""
     scaling: Scaling = Scaling()
+    learned_scale: Tensor | None = None
 
     @staticmethod
     def of_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> "Formula":
@@ -38,12 +51,18 @@ class Formula(NamedTuple):
 
     def then(self, step: Step) -> "Formula | None":
         """The formula of these logits after `step`, if they have one."""
-        hidden, weight, bias, autocast_dtype, scaling = self
+        hidden, weight, bias, autocast_dtype, scaling, learned_scale = self
         if isinstance(step, (Scale, Tanh)):
             folded = scaling.then(step)
             if folded is None:
                 return None
             scaling = folded
+        elif isinstance(step, LearnedScale):
+            if scaling.cap is not None:
+                return None
+            value = _as_of_now(step.value).double()
+            value = value.reciprocal() if step.divides else value
+            learned_scale = value if learned_scale is None else learned_scale * value
         elif isinstance(step, Reshape):
             hidden = hidden.reshape(*step.tokens, hidden.shape[-1])
         elif isinstance(step, Select):
@@ -53,7 +72,7 @@ class Formula(NamedTuple):
             if not is_whole(step.classes):
                 weight, bias = weight[step.classes], None if bias is None else bias[step.classes]
         elif isinstance(step, Bias):
-            is_unscaled = scaling.scale == 1 and scaling.cap is None
+            is_unscaled = scaling.scale == 1 and scaling.cap is None and learned_scale is None
             fits = (hidden.dtype,) if autocast_dtype is None else (autocast_dtype, torch.float32)
             if not is_unscaled or step.values.dtype not in fits:
                 return None
@@ -61,7 +80,7 @@ class Formula(NamedTuple):
             bias = values if bias is None else bias + values
         else:
             assert isinstance(step, Cast)
-        return Formula(hidden, weight, bias, autocast_dtype, scaling)
+        return Formula(hidden, weight, bias, autocast_dtype, scaling, learned_scale)
 
     def _autocast(self) -> torch.autocast:
         """Autocast as the head saw it."""
@@ -70,6 +89,8 @@ class Formula(NamedTuple):
 
     def cross_entropy(self, target: Tensor, **options: Any) -> Any:
         options |= self.scaling.options()
+        if self.learned_scale is not None:
+            options["logit_scale"] = self.learned_scale * options["logit_scale"]
         with self._autocast():
             return linear_cross_entropy(
                 self.hidden, self.weight, target, linear_bias=self.bias, **options
@@ -79,4 +100,6 @@ class Formula(NamedTuple):
         with self._autocast():
             logits = F.linear(self.hidden, self.weight, self.bias)
         scaled = logits.to(dtype) * self.scaling.scale
+        if self.learned_scale is not None:
+            scaled = scaled * self.learned_scale
         return scaled if self.scaling.cap is None else scaled.tanh() * self.scaling.cap
