@@ -45,15 +45,25 @@ install(TARGETS flashloss_cpu DESTINATION flashloss/lib)
 # The CUDA library: a launcher that knows ATen, over kernels that do not.
 if(NVCC)
   include(DeviceCode)
-  file(GLOB_RECURSE launcher_sources CONFIGURE_DEPENDS native/cuda/*.cpp ${generated}/cuda/*.cpp)
+  file(GLOB launcher_sources CONFIGURE_DEPENDS native/cuda/*.cpp ${generated}/cuda/*.cpp)
+  list(FILTER launcher_sources EXCLUDE REGEX without_hopper)
   add_host_objects(cuda_launchers ${launcher_sources})
   target_include_directories(cuda_launchers SYSTEM PRIVATE
       ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${TORCH_CUDA_INCLUDE_DIRS})
 
-  file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS native/cuda/*.cu ${generated}/cuda/*.cu)
+  file(GLOB kernel_sources CONFIGURE_DEPENDS native/cuda/kernels/*.cu)
   add_device_objects(cuda_kernels ${kernel_sources})
 
   add_library(flashloss_cuda SHARED $<TARGET_OBJECTS:cuda_launchers> $<TARGET_OBJECTS:cuda_kernels>)
+  if(CUDA_ARCHITECTURES MATCHES "(^|;)90a?-real")
+    # The head's GEMM needs instructions that only this architecture has.
+    file(GLOB hopper_sources CONFIGURE_DEPENDS native/cuda/hopper/*.cu)
+    add_device_objects(hopper_kernels ${hopper_sources})
+    set_target_properties(hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
+    target_sources(flashloss_cuda PRIVATE $<TARGET_OBJECTS:hopper_kernels>)
+  else()
+    target_sources(cuda_launchers PRIVATE native/cuda/without_hopper.cpp)
+  endif()
   set_target_properties(flashloss_cuda PROPERTIES LINKER_LANGUAGE CXX)
   target_link_libraries(flashloss_cuda PRIVATE flashloss_cpu ${TORCH_CUDA_LIBRARIES})
   install(TARGETS flashloss_cuda DESTINATION flashloss/lib)

@@ -21,10 +21,29 @@
 - group: CrossEntropyUpstream
   arguments: Tensor? grad_loss, Tensor? grad_logprob, Tensor? grad_lse, Tensor? grad_entropy
 
+- group: ChunkOptions
+  arguments: int? chunk_size=None, ScalarType? logits_dtype=None, int? max_saved_bytes=None
+
 - group: LinearProblem
   arguments: >-
     Tensor input, Tensor linear_weight, Tensor target, *, Tensor? linear_bias=None,
-    int? chunk_size=None, Tensor? weight=None, $LossOptions options
+    $ChunkOptions chunks, Tensor? weight=None, $LossOptions options
+
+# Where a rank's rows of the weight lie in a sharded vocabulary, and who holds the others.
+- group: Ranks
+  arguments: >-
+    int first_class=0, int? total_classes=None, int rank=0, int world_size=1, str group_name=""
+
+# With an index of several picks a token, the output is their log-probabilities.
+- group: Head
+  arguments: >-
+    $LinearProblem problem, Tensor? index=None, $Ranks ranks, bool stats=False,
+    bool has_own_gemm=False
+
+- group: ScalingArguments
+  arguments: >-
+    float logit_scale=1.0, float? softcap=None, float temperature=1.0, Tensor? learned_scale=None,
+    Tensor? learned_temperature=None
 
 - group: NllProblem
   arguments: >-
@@ -50,6 +69,12 @@
 
 - kernel: pointwise(PointwiseCall)
   backends: CPU, CUDA
+
+- kernel: picks(PicksCall)
+  backends: CPU, CUDA
+
+- kernel: logits_gemm(LogitsGemmCall)
+  backends: CUDA
 
 - kernel: scale(ScaleCall)
   backends: CUDA
@@ -152,18 +177,52 @@
       autograd::linear_cross_entropy_with_stats
 
 - func: >-
-    _linear_cross_entropy_forward(bool stats, bool[3] needed, $LinearProblem problem)
-    -> (Tensor loss, Tensor logprob, Tensor lse, Tensor entropy, Tensor argmax, Tensor sum_input,
-    Tensor sum_weight, Tensor sum_bias, Tensor factor)
+    _sharded_linear_cross_entropy($LinearProblem problem, $Ranks ranks, bool stats=False)
+    -> Tensor[]
   dispatch:
-    CPU, CUDA, Meta: ops::traced_linear_forward
+    CompositeImplicitAutograd: autograd::sharded_linear_cross_entropy
+
+- func: >-
+    _head_forward(int early_work, bool[4] needed, $Head head) -> (Tensor[] outputs, Tensor[] memory)
+  dispatch:
+    CPU, CUDA, Meta: ops::traced_head_forward
     Autograd: not_implemented
 
 - func: >-
-    _linear_cross_entropy_backward($CrossEntropyUpstream upstream, bool[3] needed,
-    $LinearProblem problem) -> (Tensor sum_input, Tensor sum_weight, Tensor sum_bias, Tensor factor)
+    _head_backward($CrossEntropyUpstream upstream, Tensor[] memory, int done, int serving_sum,
+    bool[4] needed, $Head head) -> Tensor[]
   dispatch:
-    CPU, CUDA, Meta: ops::traced_linear_backward
+    CPU, CUDA, Meta: ops::traced_head_backward
+    Autograd: not_implemented
+
+- func: _has_own_gemm(Device device) -> bool
+  dispatch:
+    CompositeImplicitAutograd: ops::has_own_gemm
+
+# ---- Log-probabilities
+
+- func: log_probs(Tensor input, Tensor index, *, int dim=-1, $ScalingArguments scaling) -> Tensor
+  dispatch:
+    CompositeImplicitAutograd, FuncTorchBatchedDecomposition: autograd::log_probs
+
+- func: >-
+    linear_log_probs(Tensor input, Tensor linear_weight, Tensor index, *, Tensor? linear_bias=None,
+    $ChunkOptions chunks, $ScalingArguments scaling) -> Tensor
+  dispatch:
+    CompositeImplicitAutograd, FuncTorchBatchedDecomposition: autograd::linear_log_probs
+
+- func: >-
+    _picks_forward(Tensor index, $CrossEntropyProblem problem)
+    -> (Tensor logprobs, Tensor summaries)
+  dispatch:
+    CPU, CUDA, Meta: ops::picks_forward
+    Autograd: not_implemented
+
+- func: >-
+    _picks_backward(Tensor grad_output, Tensor index, Tensor summaries,
+    $CrossEntropyProblem problem) -> Tensor
+  dispatch:
+    CPU, CUDA, Meta: ops::picks_backward
     Autograd: not_implemented
 
 # ---- Negative log likelihood

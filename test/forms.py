@@ -177,6 +177,7 @@ FORMS = {
     "head": Form(HEAD, "direct", BIAS + FACTORS, options=EVERYTHING | CHUNKS),
     "head-shifted": Form(HEAD, "direct", targets="shifted"),
     "head-stats": Form(HEAD, "direct", BIAS + WEIGHT, options=STATS | CHUNKS),
+    "head-scales": Form(HEAD, "direct", BIAS + SCALES, options=CHUNKS),
 }
 FUSED_MODEL = "fused-model"
 ALL_FORMS = FORMS | {FUSED_MODEL: Form(HEAD, "fuse_head", BIAS + WEIGHT)}

@@ -77,7 +77,7 @@ def defined_results(name, reduction):
 
 
 def test_every_overridden_op_is_listed():
-    routes = {"torch.compile", "fuse_head", "transformers", "trl"}
+    routes = {"torch.compile", "fuse_head", "transformers", "trl", "linear_cross_entropy"}
     assert set(flashloss.stats()) == {*OPS, "cross_entropy_loss", *routes}
 
 

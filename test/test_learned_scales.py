@@ -11,6 +11,7 @@ import flashloss
 import reference
 from comparison import assert_all_close, assert_same_bits, noting
 from forms import SCALES, differentiable_outputs, stock_cross_entropy
+from memory import peak_bytes_on
 from problems import (
     PATHS,
     all_options,
@@ -245,6 +246,27 @@ def test_no_host_sync(cuda, options, dtype):
             output = function(*operands, target, **options | scales)
             result = differentiate(output, {"input": operands[0]} | scales, 1.0)
         assert_scale_gradients(result, logits, target, BOTH, {"loss": 1.0}, options)
+
+
+@pytest.mark.parametrize("softcap", [None, 30.0])
+@pytest.mark.parametrize("has_head", [False, True])
+def test_learned_scales_need_no_copy_of_the_logits(device, softcap, has_head):
+    input, linear_weight, target = head(1024, 2048, torch.bfloat16, device)
+    logits, scales = F.linear(input, linear_weight), learned(BOTH, device)
+
+    def share(function, *operands, **options):
+        leaves = [operands[0].requires_grad_(), *scales.values()]
+
+        def step():
+            loss = function(*operands, target, softcap=softcap, **options | scales)
+            torch.autograd.grad(loss, leaves)
+
+        return peak_bytes_on(device, step) / logits.nbytes
+
+    if not has_head:
+        assert share(flashloss.cross_entropy, logits) < 1.5
+    else:
+        assert share(flashloss.linear_cross_entropy, input, linear_weight, chunk_size=64) < 0.75
 
 
 def sharded_scales(device):

@@ -60,12 +60,13 @@ struct CrossEntropy : LossOf<CrossEntropy> {
       std::tie(result.loss, result.logprob, result.lse, result.entropy, result.argmax,
                result.summaries, result.divisor) =
           dispatch::_cross_entropy_forward(summaries, problem, shard, stats);
+      if (!stats) result.argmax = at::Tensor();
       if (!summaries) result.summaries = at::Tensor();
       if (problem.options.reduction != "mean") result.divisor = at::Tensor();
     }
     shard.summaries = result.summaries;
     divisor = result.divisor;
-    return outputs_of(result, stats);
+    return result.outputs();
   }
 
   Tensors backward(const Step& step, const Tensors& gradients) override {

@@ -26,12 +26,6 @@ inline CrossEntropyUpstream upstream_of(const std::vector<at::Tensor>& gradients
   return {gradients[0], gradients[1], gradients[2], gradients[3]};
 }
 
-template <class Result>
-std::vector<at::Tensor> outputs_of(const Result& result, bool stats) {
-  if (!stats) return {result.loss};
-  return {result.loss, result.logprob, result.lse, result.entropy, result.argmax};
-}
-
 using StatsTuple = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
 
 inline StatsTuple as_tuple(const std::vector<at::Tensor>& outputs) {

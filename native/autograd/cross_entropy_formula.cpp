@@ -1,5 +1,6 @@
 #include "autograd/cross_entropy.h"
 #include "autograd/formula_parts.h"
+#include "autograd/head.h"
 #include "ops/cross_entropy.h"
 
 namespace flashloss::autograd {
@@ -74,6 +75,14 @@ std::vector<Tensor> cross_entropy_formula(const CrossEntropyProblem& problem, bo
   return {loss, targets->masked(targets->picked(softmax.log_probabilities)),
           targets->masked(softmax.lse), targets->masked(entropy),
           at::where(targets->kept, softmax.argmax, -1)};
+}
+
+Tensor picks_formula(const CrossEntropyProblem& problem, const Tensor& index) {
+  ops::check_cross_entropy(problem);
+  const Tensor has_picks = (problem.target >= 0).unsqueeze(-1);
+  const LogSoftmax softmax(at::where(has_picks, problem.input.to(ops::real_type(problem.input)), 0),
+                           problem.options);
+  return at::where(index >= 0, softmax.log_probabilities.gather(-1, index.clamp_min(0)), 0);
 }
 
 }  // namespace flashloss::autograd

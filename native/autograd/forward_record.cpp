@@ -10,6 +10,12 @@ namespace {
 
 void delete_record(void* record) { delete static_cast<ForwardRecord*>(record); }
 
+// By address, since a round trip through NumPy or DLPack gives the same memory another storage.
+bool holds(const c10::StorageImpl& storage, const at::Tensor& tensor) {
+  const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
+  return address(tensor.const_data_ptr()) - address(storage.data()) < storage.nbytes();
+}
+
 void check_unwritten(bool is_unwritten, const char* name) {
   TORCH_CHECK(
       is_unwritten, "flashloss: the loss's ", name,
@@ -67,13 +73,12 @@ void ForwardRecord::check(const Members& members,
                     tensor.scalar_type() == witness.dtype && tensor.device() == witness.device,
                 "flashloss: the loss's ", witness.name, " had shape ", witness.sizes, " and dtype ",
                 witness.dtype, " on ", witness.device,
-                ", but has been given other storage before the backward. Leave its .data alone "
-                "until then, and let a saved-tensor hook give back what it was given");
+                ", but its shape or storage has been changed in place before the backward. Give the loss a clone, or let a saved-tensor hook give back what it was given");
     if (!is_ordinary(tensor) || !read(tensor)) continue;
     ops::check_storage(witness.name, tensor);
     // A hook may have kept a copy, which a later write to the original does not reach.
-    const bool is_original =
-        tensor.storage().unsafeGetStorageImpl() == witness.storage._unsafe_get_target();
+    const auto original = witness.storage.lock();
+    const bool is_original = original && holds(*original, tensor);
     const bool is_as_written = !tensor.is_inference() && tensor._version() > witness.version;
     check_unwritten(!witness.was_written() || !(is_original || is_as_written), witness.name);
   }

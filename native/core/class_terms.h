@@ -8,9 +8,6 @@
 
 namespace flashloss::core {
 
-// The quick tanh's error, 1e-7 in absolute terms, reaches z multiplied by the gain.
-inline constexpr float kQuickTanhMaxGain = 64;
-
 // Logits as scores.
 template <class M, bool kScoresAreLogits, int N>
 struct Transformed {
@@ -41,13 +38,11 @@ struct Transformed {
 #ifdef __CUDA_ARCH__
     if constexpr (std::is_same_v<M, QuickMath>) {
       if (scaling.gain.narrow > kQuickTanhMaxGain) return false;
-      const float rate = scaling.slope.narrow * float(2 * kLog2E);
+      const float rate = quick_tanh_rate(scaling.slope.narrow);
       for (int i = 0; i < N; ++i) {
-        const float e = hardware_exp2(at_most(x[i] * rate, 125));  // whose reciprocal is normal
-        const float r = hardware_reciprocal(e + 1);
-        score[i] =
-            M::fma(e, r, -r);  // not 1 - 2 r, in which the error of r would not shrink with score
-        tanh_slope[i] = e * r * (4 * r);
+        const Tanh tanh = quick_tanh(x[i], rate);
+        score[i] = tanh.value;
+        tanh_slope[i] = tanh.slope;
       }
       return true;
     }

@@ -12,10 +12,15 @@ namespace flashloss::core {
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 inline constexpr double kLog2E = 1.4426950408889634;
 
-#ifdef __CUDA_ARCH__
-// Unlike fminf, it keeps NaN.
+#ifdef __CUDACC__
+// Unlike fminf and fmaxf, these keep NaN.
 __device__ __forceinline__ float at_most(float x, float limit) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+}
+
+__device__ __forceinline__ float at_least(float x, float limit) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
   return x;
 }
 
@@ -28,6 +33,20 @@ __device__ __forceinline__ float hardware_exp2(float x) {
 __device__ __forceinline__ float hardware_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+struct Tanh {
+  float value, slope;
+};
+
+__device__ __forceinline__ float quick_tanh_rate(float slope) { return slope * float(2 * kLog2E); }
+
+// tanh(slope * x), good to 1e-7 in absolute terms, and the tanh's own slope there.
+__device__ __forceinline__ Tanh quick_tanh(float x, float rate) {
+  const float e = hardware_exp2(at_most(x * rate, 125));  // whose reciprocal is normal
+  const float r = hardware_reciprocal(e + 1);
+  // Not 1 - 2 r, in which the error of r would not shrink with the value.
+  return {fmaf(e, r, -r), e * r * (4 * r)};
 }
 #endif
 

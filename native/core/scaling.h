@@ -9,6 +9,9 @@ namespace flashloss::core {
 // f, for a positive scale, for any other scale, and for a softcap.
 enum class Transform : int8_t { kIdentity, kLinear, kTanh };
 
+// The quick tanh's error, 1e-7 in absolute terms, reaches z multiplied by the gain.
+inline constexpr float kQuickTanhMaxGain = 64;
+
 struct Scaling {
   Transform transform = Transform::kIdentity;
   Constant slope = 1;
@@ -40,7 +43,8 @@ struct ScalingOptions {
   FLASHLOSS_INLINE Scaling scaling() const {
     const double scale = whole_scale();
     Transform transform = scale > 0 ? Transform::kIdentity : Transform::kLinear;
-    double slope = (scale > 0) - (scale < 0), gain = 1 / whole_temperature();
+    double slope = scale == scale ? (scale > 0) - (scale < 0) : scale,
+           gain = 1 / whole_temperature();
     if (softcap != 0) {
       transform = Transform::kTanh;
       slope = scale / softcap;

@@ -17,6 +17,24 @@ inline constexpr int64_t kOnePassMinBytes = 8 << 20;
 inline constexpr int64_t kFormulaPartElements = 1 << 16;
 inline constexpr int64_t kMaxFormulaParts = 16;
 
+// ---- The head
+
+// Fewer tokens leave the weight gradient's GEMM bound by reading and writing its float32 sum.
+inline constexpr int64_t kChunkTokens = 4096;
+inline constexpr int64_t kSmallestChunkBytes = 256 << 20, kLargestChunkBytes = 1 << 30;
+inline constexpr int64_t kChunkTokenStep = 256;  // whole tiles of the GEMMs
+
+// cuBLAS is several times slower unless every size is a multiple of this.
+inline constexpr int64_t kGemmSizeStep = 8;
+
+// A float16 weight gradient of one chunk passes through float32 in pieces of this size.
+inline constexpr int64_t kWidePieceBytes = 32 << 20;
+
+// Our own GEMM: the steps of operands in shared memory, and the hidden states that stay in L2.
+inline constexpr int kGemmStages = 5;
+inline constexpr int64_t kGemmBandBytes = 16 << 20;
+inline constexpr int kMergingWarps = 16;
+
 // ---- The CPU
 
 // Elements that are worth a thread.

@@ -29,6 +29,7 @@ class Device {
     C10_CUDA_CHECK(error);
     state = find_device_state();
     C10_CUDA_CHECK(cudaGetLastError());
+    has_own_gemm = has_clusters && can_run_logits_gemm();
   }
 
   static Device& at(int index) {
@@ -50,7 +51,7 @@ class Device {
 
   const char* why_unusable = nullptr;
   DeviceState* state = nullptr;
-  bool has_clusters = false;
+  bool has_clusters = false, has_own_gemm = false;
   int multiprocessors = 0;
 
  private:
@@ -115,7 +116,8 @@ Scratch allocate_scratch(size_t bytes) {
 
 [[maybe_unused]] static const bool registered = [] {
   cuda_queries = {[](c10::DeviceIndex index) { return Device::at(index).why_unusable; },
-                  current_capture_id};
+                  current_capture_id,
+                  [](c10::DeviceIndex index) { return Device::at(index).has_own_gemm; }};
   return true;
 }();
 

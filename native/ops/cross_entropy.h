@@ -18,6 +18,9 @@ int64_t class_dim_of(const CrossEntropyProblem& problem);
 CrossEntropyShape check_cross_entropy(const CrossEntropyProblem& problem, const Shard& shard = {},
                                       bool stats = false);
 
+// Raises unless `classes` from `first_class` on lie within the vocabulary.
+void check_shard(const c10::SymInt& classes, int64_t first_class, int64_t total_classes);
+
 struct CrossEntropyRequest {
   bool loss = false;
   std::optional<at::ScalarType> loss_dtype;  // by default the input's real_type
@@ -43,6 +46,12 @@ struct CrossEntropyRequest {
 struct CrossEntropyResult {
   at::Tensor loss, logprob, lse, entropy, argmax, summaries, divisor;
   at::Tensor gradient, target_gradient, scaling_gradients;
+
+  // The loss and, if they were requested, the statistics.
+  std::vector<at::Tensor> outputs() const {
+    if (!argmax.defined()) return {loss};
+    return {loss, logprob, lse, entropy, argmax};
+  }
 };
 
 CrossEntropyResult run_cross_entropy(const CrossEntropyProblem& problem,

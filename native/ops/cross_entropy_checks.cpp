@@ -17,6 +17,12 @@ void check_partial_lse(const at::Tensor& partial_lse, Shape shape, const at::Ten
 
 }  // namespace
 
+void check_shard(const c10::SymInt& classes, int64_t first_class, int64_t total_classes) {
+  TORCH_CHECK_VALUE(first_class >= 0 && classes + first_class <= total_classes,
+                    "flashloss: a shard of ", classes, " classes from vocab_start ", first_class,
+                    " does not lie within total_classes ", total_classes);
+}
+
 int64_t class_dim_of(const CrossEntropyProblem& problem) {
   const int64_t dims = problem.input.dim();
   TORCH_CHECK_VALUE(dims > 0, "flashloss: input needs a class dimension, but is a scalar");
@@ -50,9 +56,7 @@ CrossEntropyShape check_cross_entropy(const CrossEntropyProblem& problem, const 
   check_class_weight(problem.weight, classes, input);
   check_partial_lse(problem.partial_lse, samples, input);
   if (shard.total_classes) {
-    TORCH_CHECK_VALUE(shard.first_class >= 0 && input.sym_size(dim) + shard.first_class <= classes,
-                      "flashloss: a shard of ", input.sym_size(dim), " classes from vocab_start ",
-                      shard.first_class, " does not lie within total_classes ", classes);
+    check_shard(input.sym_size(dim), shard.first_class, *shard.total_classes);
     TORCH_CHECK_VALUE(!problem.partial_lse.defined(), "flashloss: a shard takes no partial_lse");
   }
   return {dim, samples, check_options(problem.options, samples, input), has_probabilities};

@@ -6,10 +6,11 @@
 
 namespace flashloss {
 
-// What the CUDA library tells of a GPU. Both are null without that library.
+// What the CUDA library tells of a GPU. All are null without that library.
 struct CudaQueries {
   const char* (*why_unusable)(c10::DeviceIndex);
   int64_t (*capture_id)(c10::DeviceIndex);
+  bool (*has_own_gemm)(c10::DeviceIndex);
 };
 extern CudaQueries cuda_queries;
 

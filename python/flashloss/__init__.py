@@ -13,6 +13,7 @@ from ._functional import (
     soft_margin_loss,
 )
 from ._library import build_info
+from ._log_probs import linear_log_probs, log_probs
 from ._override import disable, enable, enabled, is_enabled
 from ._settings import configure, settings
 from ._stats import reset_stats, stats
@@ -33,6 +34,8 @@ __all__ = [
     "integrations",
     "is_enabled",
     "linear_cross_entropy",
+    "linear_log_probs",
+    "log_probs",
     "nll_loss",
     "nn",
     "reset_stats",

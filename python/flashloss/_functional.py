@@ -51,6 +51,8 @@ class CrossEntropyOptions(LossOptions, total=False):
 class LinearOptions(LossOptions, total=False):
     linear_bias: Tensor | None
     chunk_size: int | None
+    logits_dtype: torch.dtype | None
+    max_saved_bytes: int | None
     weight: Tensor | None
 
 
@@ -180,6 +182,8 @@ def linear_cross_entropy(
     *,
     linear_bias: Tensor | None = None,
     chunk_size: int | None = None,
+    logits_dtype: torch.dtype | None = None,
+    max_saved_bytes: int | None = None,
     weight: Tensor | None = None,
     ignore_index: int | None = -100,
     reduction: str = "mean",
@@ -194,7 +198,7 @@ def linear_cross_entropy(
 ) -> Tensor | CrossEntropyStats:
     """`cross_entropy` of `F.linear(input, linear_weight, linear_bias)`, a chunk at a time.
 
-    The whole logits never exist. Arguments not listed are as in `cross_entropy`.
+    Arguments not listed are as in `cross_entropy`.
 
     Args:
         input: Shape (*tokens, hidden).
@@ -202,6 +206,10 @@ def linear_cross_entropy(
         target: Class indices of shape (*tokens).
         linear_bias: Shape (classes,).
         chunk_size: How many tokens' logits exist at once. None chooses from the shapes.
+        logits_dtype: None is whichever is fastest. With torch.float32 the logits are never rounded
+            to 16 bits, and with the input's dtype they always are, as `F.linear` rounds them.
+        max_saved_bytes: The most logits to keep for the backward, which saves it a GEMM. None asks
+            the setting of that name.
     """
     require_tensors(input=input, linear_weight=linear_weight, target=target)
     operator = _ops.linear_cross_entropy_with_stats if return_stats else _ops.linear_cross_entropy
@@ -211,6 +219,8 @@ def linear_cross_entropy(
         target,
         linear_bias=linear_bias,
         chunk_size=chunk_size,
+        logits_dtype=logits_dtype,
+        max_saved_bytes=max_saved_bytes,
         weight=weight,
         **operator_options(
             input,

@@ -49,9 +49,10 @@ def stretches(
 
     firsts = [1, *starts(1, _MOST_CLASSES)]
     lasts = [first - 2 for first in firsts[1:]] + [_MOST_CLASSES]
+    described = [describe(first).split(": ") for first in firsts]
     return tuple(
-        Stretch(*describe(first).split(": "), first, last)  # type: ignore[call-arg]
-        for first, last in zip(firsts, lasts, strict=True)
+        Stretch(kernel, detail, first, last)
+        for (kernel, detail), first, last in zip(described, firsts, lasts, strict=True)
     )
 
 

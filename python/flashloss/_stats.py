@@ -13,7 +13,7 @@ import torch
 
 from . import _library  # noqa: F401  (registers the operators)
 
-Route = Literal["torch.compile", "fuse_head", "transformers", "trl"]
+Route = Literal["torch.compile", "fuse_head", "transformers", "trl", "linear_cross_entropy"]
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -53,7 +53,7 @@ def stats() -> dict[str, OperatorStats]:
     """Counts the calls that flashloss served, and the reasons why it left the others.
 
     There is an entry for each overridden aten operator, and for "torch.compile", "fuse_head",
-    "transformers" and "trl". For example
+    "transformers", "trl" and torch's own "linear_cross_entropy". For example
     `{"cross_entropy_loss": {"fused": 3, "fallbacks": {"tensor subclass": 1}}, ...}`.
     """
     entries: dict[str, OperatorStats] = json.loads(torch.ops.flashloss._stats())

@@ -5,8 +5,7 @@ That function is written in Python, with no aten operator beneath it to override
 
 import dataclasses
 import functools
-from collections import Counter
-from typing import Any
+from typing import Any, Final
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +14,9 @@ from torch import Tensor
 from ._compile.torch_internals import is_plain, is_watched
 from ._functional import linear_cross_entropy
 from ._library import NO_KERNELS, has_kernels
-from ._stats import _calls, count_fallback, count_fused
+from ._stats import count_fallback, count_fused
 
-_NAME: Any = "linear_cross_entropy"
+_NAME: Final = "linear_cross_entropy"
 _KEYWORDS = {"linear_bias", "weight", "reduction", "ignore_index", "label_smoothing", "options"}
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -27,7 +26,6 @@ def override_torch_head() -> None:
     stock = getattr(F, _NAME, None)
     if stock is None:
         return
-    _calls.setdefault(_NAME, Counter())
 
     @functools.wraps(stock)
     def overridden(input: Any, linear_weight: Any, target: Any, **keywords: Any) -> Tensor:

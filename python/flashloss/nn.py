@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _functional
+from . import _functional, _log_probs
 from ._functional import CrossEntropyStats
 
 __all__ = [
@@ -17,6 +17,8 @@ __all__ = [
     "BCEWithLogitsLoss",
     "CrossEntropyLoss",
     "LinearCrossEntropyLoss",
+    "LinearLogProbs",
+    "LogProbs",
     "NLLLoss",
     "SoftMarginLoss",
 ]
@@ -104,6 +106,8 @@ class LinearCrossEntropyLoss(_Loss):
         weight: Tensor | None = None,
         *,
         chunk_size: int | None = None,
+        logits_dtype: torch.dtype | None = None,
+        max_saved_bytes: int | None = None,
         ignore_index: int | None = -100,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
@@ -116,6 +120,8 @@ class LinearCrossEntropyLoss(_Loss):
         super().__init__(
             {"weight": weight},
             chunk_size=chunk_size,
+            logits_dtype=logits_dtype,
+            max_saved_bytes=max_saved_bytes,
             ignore_index=ignore_index,
             reduction=reduction,
             label_smoothing=label_smoothing,
@@ -145,6 +151,42 @@ class LinearCrossEntropyLoss(_Loss):
             normalizer=normalizer,
             **self._keywords(),
         )
+
+
+class LogProbs(_Loss):
+    """`flashloss.log_probs` as a module."""
+
+    def __init__(
+        self,
+        *,
+        dim: int = -1,
+        logit_scale: Tensor | float = 1.0,
+        softcap: float | None = None,
+        temperature: Tensor | float = 1.0,
+    ) -> None:
+        super().__init__({}, dim=dim, logit_scale=logit_scale, softcap=softcap, temperature=temperature)
+
+    def forward(self, input: Tensor, index: Tensor) -> Tensor:
+        return _log_probs.log_probs(input, index, **self._keywords())
+
+
+class LinearLogProbs(_Loss):
+    """`flashloss.linear_log_probs` as a module. The head's parameters are passed to `forward`."""
+
+    def __init__(
+        self,
+        *,
+        chunk_size: int | None = None,
+        logits_dtype: torch.dtype | None = None,
+        max_saved_bytes: int | None = None,
+        logit_scale: Tensor | float = 1.0,
+        softcap: float | None = None,
+        temperature: Tensor | float = 1.0,
+    ) -> None:
+        super().__init__({}, chunk_size=chunk_size, logits_dtype=logits_dtype, max_saved_bytes=max_saved_bytes, logit_scale=logit_scale, softcap=softcap, temperature=temperature)
+
+    def forward(self, input: Tensor, linear_weight: Tensor, index: Tensor, *, linear_bias: Tensor | None = None) -> Tensor:
+        return _log_probs.linear_log_probs(input, linear_weight, index, linear_bias=linear_bias, **self._keywords())
 
 
 class NLLLoss(_Loss):

@@ -16,6 +16,7 @@ def _member(parameter: Parameter) -> str:
         return f"  {parameter.group.name} {parameter.name};"
     member_type = _MEMBER_TYPES.get(str(parameter.type)) or cpp.parameter_type(parameter)
     default = "" if parameter.default in (None, "None") else parameter.default
+    default = default.lower() if default in ("True", "False") else default
     return f"  {member_type} {parameter.name}{{{default}}};"
 
 

@@ -1,30 +1,11 @@
 // Cross entropy in steps, each of which streams: summarise slices of rows, merge the summaries into
 // outputs, and write gradients from the merged summaries.
+#include "cuda/kernels/learned_scaling.cuh"
 #include "cuda/kernels/row_slice.cuh"
 #include "cuda/reduce/grid.cuh"
 
 namespace flashloss::cuda {
 namespace {
-
-// The call with its learned scale and temperature read, which the host cannot do without waiting.
-// The whole block calls it.
-template <bool kMayBeLearned>
-__device__ __forceinline__ const CrossEntropyCall& with_scaling_loaded(
-    const CrossEntropyCall& given) {
-  if constexpr (kMayBeLearned) {
-    __shared__ Words<CrossEntropyCall> copy;
-    CrossEntropyCall& call = reinterpret_cast<CrossEntropyCall&>(copy);
-    for (int i = threadIdx.x; i < sizeof(given) / 4; i += blockDim.x) {
-      copy.word[i] = reinterpret_cast<const uint32_t*>(&given)[i];
-    }
-    __syncthreads();
-    if (threadIdx.x == 0 && given.scaling_options.is_learned()) call.load_scaling();
-    __syncthreads();
-    return call;
-  } else {
-    return given;
-  }
-}
 
 int64_t count_pieces(const CrossEntropyCall& call, const RowCut& cut) {
   return core::divide_up(call.samples.count, cut.team.per_block) * cut.slices;

@@ -31,6 +31,7 @@ struct DeviceState {
 // These describe the current device, and leave a failure in cudaGetLastError().
 DeviceState* find_device_state();
 bool has_code_for_clusters();
+bool can_run_logits_gemm();
 
 struct Launch {
   cudaStream_t stream;

@@ -10,11 +10,12 @@ template <class From, class To>
 __global__ void __launch_bounds__(kBlockThreads) multiply(core::ScaleCall call) {
   using Real = core::RealOf<From>;
   constexpr int kSize = Pack<To>::kSize;
-  const Real factor = call.factor.load<Real>(0);
+  const int64_t first = grid_thread() * kSize;
+  if (first >= call.count) return;
+  const Real factor = call.factor.load<Real>(call.row_length ? first / call.row_length : 0);
   if (factor == 1 && call.from.data == call.to.data) return;
   const From* const from = static_cast<const From*>(call.from.data);
   To* const to = static_cast<To*>(call.to.data);
-  const int64_t first = grid_thread() * kSize;
   if (first + kSize > call.count) {
     for (int64_t i = first; i < call.count; ++i) to[i] = To(Real(from[i]) * factor);
     return;

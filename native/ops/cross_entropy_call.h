@@ -1,0 +1,45 @@
+// Describes a cross entropy's tensors to its kernels.
+#pragma once
+
+#include "ops/binding.h"
+#include "ops/cross_entropy.h"
+
+namespace flashloss::ops {
+
+core::ScalingOptions bind_scaling(Binding& binding, const LossOptions& options);
+
+// The kernels read probabilities in the logits' type or in its real type.
+at::ScalarType probability_type(const CrossEntropyProblem& problem);
+
+// Room for the summaries of that many rows of `input`'s dtype, as int64 words.
+at::Tensor new_summaries(c10::SymInt rows, const at::Tensor& input);
+
+// Fills a kernel call, and owns the copies that it points to.
+class CallBuilder {
+ public:
+  CallBuilder(const CrossEntropyProblem& problem, const CrossEntropyShape& shape,
+              const CrossEntropyRequest& request, const CrossEntropyResult& result,
+              const Shard& shard);
+
+  const core::CrossEntropyCall& call() const { return call_; }
+  Binding& binding() { return binding_; }
+
+  // Runs the plan, if the gradient needs one, and the cross entropy.
+  void run();
+
+ private:
+  void bind_rows_and_targets(const CrossEntropyProblem& problem, const CrossEntropyShape& shape,
+                             const CrossEntropyRequest& request, const CrossEntropyResult& result);
+  void bind_options(const CrossEntropyProblem& problem, const CrossEntropyShape& shape,
+                    const at::Tensor& known_divisor);
+  void bind_summaries(const Shard& shard, const at::Tensor& input);
+  void bind_outputs(const CrossEntropyResult& result);
+  void bind_upstream(const CrossEntropyRequest& request, const Shape& samples);
+  void plan(bool weighs);
+
+  Binding binding_;
+  const int64_t classes_;  // of all shards
+  core::CrossEntropyCall call_;
+};
+
+}  // namespace flashloss::ops

@@ -1,0 +1,91 @@
+#include "ops/head/products.h"
+
+#include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
+
+#include <mutex>
+
+#include "core/scale.h"
+#include "core/tuning.h"
+#include "generated/DeviceKernels.h"
+#include "ops/binding.h"
+
+namespace flashloss::ops {
+namespace {
+
+using at::Tensor;
+
+// The flag for float16 sums is global, and makes a GEMM with a float32 result raise.
+void multiply_halves_widely(Tensor out, const Tensor& a, const Tensor& b, bool adds) {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  at::Context& context = at::globalContext();
+  const bool was_set = context.allowFP16AccumulationCuBLAS();
+  const auto restore = c10::make_scope_exit([&] {
+    if (was_set) context.setAllowFP16AccumulationCuBLAS(true);
+  });
+  if (was_set) context.setAllowFP16AccumulationCuBLAS(false);
+  at::addmm_out(out, out, a, b, at::kFloat, int(adds));
+}
+
+void multiply(Tensor out, const Tensor& a, const Tensor& b, bool adds) {
+  const at::ScalarType dtype = out.scalar_type();
+  if (out.numel() == 0 || a.size(1) == 0) {
+    if (!adds) out.zero_();
+  } else if (!out.is_cuda() || dtype == a.scalar_type()) {
+    out.addmm_(a.to(dtype), b.to(dtype), int(adds));
+  } else if (a.scalar_type() == at::kHalf) {
+    multiply_halves_widely(out, a, b, adds);
+  } else {
+    at::addmm_out(out, out, a, b, dtype, int(adds));
+  }
+}
+
+}  // namespace
+
+// An odd vocabulary goes in two parts: a fast one, and the last few classes.
+void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, int class_dim, bool adds) {
+  const int64_t classes = class_dim == kInnerDim ? a.size(1) : out.size(class_dim);
+  const int64_t even = classes / kGemmSizeStep * kGemmSizeStep;
+  if (even == classes || even == 0 || !out.is_cuda()) return multiply(out, a, b, adds);
+  for (const auto& [begin, end] : {std::pair<int64_t, int64_t>(0, even), {even, classes}}) {
+    if (class_dim == 0) {
+      multiply(out.slice(0, begin, end), a.slice(0, begin, end), b, adds);
+    } else if (class_dim == 1) {
+      multiply(out.slice(1, begin, end), a, b.slice(1, begin, end), adds);
+    } else {
+      multiply(out, a.slice(1, begin, end), b.slice(0, begin, end), adds || begin > 0);
+    }
+  }
+}
+
+Tensor new_matrix(c10::SymInt tokens, const c10::SymInt& classes,
+                  const at::TensorOptions& options) {
+  constexpr int64_t kStep = kLineBytes / 2;
+  const c10::SymInt pitch = (classes + kStep - 1) / kStep * kStep;
+  return at::empty_strided_symint({std::move(tokens), classes}, {pitch, 1}, options);
+}
+
+Tensor scale_into(Tensor to, const Tensor& from, const Tensor& factor) {
+  const auto is_aligned = [](const Tensor& tensor) {
+    return tensor.is_contiguous() &&
+           reinterpret_cast<uintptr_t>(read_address(tensor)) % kPackBytes == 0;
+  };
+  const bool by_row = factor.numel() != 1;
+  const bool keeps_or_narrows =
+      from.scalar_type() == to.scalar_type() || from.scalar_type() == real_type(to);
+  if (!to.is_cuda() || !keeps_or_narrows || !is_aligned(from) || !is_aligned(to) ||
+      (by_row && to.size(-1) * to.element_size() % kPackBytes != 0)) {
+    // With a dimension, the factor has the product taken in its precision.
+    return at::mul_out(to, from, by_row ? factor : factor.reshape({1}));
+  }
+  const Tensor factors = factor.contiguous();
+  kernels::scale(to.device(), {to.numel(),
+                               by_row ? to.size(-1) : 0,
+                               {read_address(from), dtype_of(from)},
+                               output_values(to),
+                               {read_address(factors), dtype_of(factors)}});
+  return to;
+}
+
+}  // namespace flashloss::ops

@@ -1,0 +1,22 @@
+// The head's library GEMMs, and the scaling of their results.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace flashloss::ops {
+
+// out = a @ b, plus `out` if it `adds`. `out` may be wider than the operands. `class_dim` names the
+// size that counts classes: 0 is out's rows, 1 its columns, and kInnerDim the one that is summed.
+inline constexpr int kInnerDim = 2;
+void multiply_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, int class_dim,
+                   bool adds = false);
+
+// A matrix whose rows start as the GEMMs like them.
+at::Tensor new_matrix(c10::SymInt tokens, const c10::SymInt& classes,
+                      const at::TensorOptions& options);
+
+// to = from * factor, rounded once. `factor` is one value, or a column with one for each row of the
+// last dimension. `to` is contiguous, and may be `from`.
+at::Tensor scale_into(at::Tensor to, const at::Tensor& from, const at::Tensor& factor);
+
+}  // namespace flashloss::ops
