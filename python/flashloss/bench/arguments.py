@@ -14,7 +14,7 @@ from .chart import HEADLINE_CASES
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m flashloss.bench",
-        description="Check and time flashloss beside PyTorch, torch.compile, Liger and quack.",
+        description="Check and time flashloss beside PyTorch, torch.compile and other libraries.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -30,7 +30,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
     warm = add("warm", "fill the peers' compile caches, from several processes")
     _add_selection(warm, PEERS)
-    warm.add_argument("--jobs", type=_positive, default=8, help="each holds up to 10 GiB of a GPU")
+    warm.add_argument("--jobs", type=_positive, default=8, help="each holds up to 12 GiB of a GPU")
 
     grid = add("sweep", "compare the override with stock over many cross-entropy shapes")
     _add_device(grid)

@@ -6,7 +6,7 @@ from .workloads.base import Workload
 
 FLOOR = "floor"
 OURS = "flashloss"
-PEERS = ("compile", "liger", "quack")
+PEERS = ("compile", "liger", "trl", "quack")
 LIBRARIES = ("stock", *PEERS, OURS)
 
 
@@ -38,7 +38,7 @@ class Case:
     clock: KernelTime | WallTime | None = KernelTime()  # None: only check the result
     baseline: str = FLOOR  # times are divided by the memory floor, or by this contender's
     target: float | str | None = None  # the highest good ratio, or the contender to match
-    target_bytes: int | None = None  # the highest good peak above the inputs
+    target_bytes: int | str | None = None  # the highest good peak above the inputs, or a contender
     libraries: tuple[str, ...] = LIBRARIES
     device: str | None = None  # where it runs, if not on the device of the run
     tokens: int | None = None  # per step, where throughput is reported

@@ -10,8 +10,10 @@ import torch
 from .case import OURS, Case, WallTime
 from .workloads.base import DTYPE_NAMES, Workload
 from .workloads.cross_entropy import CrossEntropy, LossWithGradient, TwoLosses
+from .workloads.head import BARE_GEMMS
 from .workloads.hugging_face import CausalLmLoss, TrainingStep
-from .workloads.linear import BARE_GEMMS, LinearCrossEntropy
+from .workloads.linear import UNFUSED, LinearCrossEntropy
+from .workloads.log_probs import LinearLogProbs
 from .workloads.simple_losses import Bce, BceWithLogits, Nll, SoftMargin
 from .workloads.trl import SftStep
 
@@ -39,6 +41,7 @@ class Catalog:
             *self._small(),
             *self._cpu(),
             *self._linear(),
+            *self._log_probs(),
             *self._hugging_face(),
             *self._accuracy(),
         ]
@@ -52,6 +55,10 @@ class Catalog:
     def _linear_ce(self, *sizes: int, **options: Any) -> LinearCrossEntropy:
         tokens, hidden, vocabulary = self._shape(*sizes)
         return LinearCrossEntropy(tokens, hidden, vocabulary, **options)
+
+    def _linear_log_probs(self, *sizes: int, **options: Any) -> LinearLogProbs:
+        tokens, hidden, vocabulary = self._shape(*sizes)
+        return LinearLogProbs(tokens, hidden, vocabulary, **options)
 
     def _dense_rows(self) -> list[tuple[str, CrossEntropy, float]]:
         return [
@@ -133,9 +140,35 @@ class Catalog:
     def _linear(self) -> Iterator[Case]:
         case = partial(Case, group="linear", clock=WallTime(steps=1, rounds=7), baseline=BARE_GEMMS)
         large, narrow = self._linear_ce(16384, 4096, 128256), self._linear_ce(32768, 768, 50304)
-        yield case("linear-128k", workload=large, target=1.07, target_bytes=int(3.2 * _GIB))
-        yield case("linear-ignored", workload=replace(large, ignored_share=0.75), target=1.20)
-        yield case("linear-50k", workload=narrow, target=1.27, target_bytes=int(0.7 * _GIB))
+        medium = self._linear_ce(16384, 2048, 128256)
+        yield case("linear-128k", workload=large, target=1.03, target_bytes=int(3.1 * _GIB))
+        yield case("linear-ignored", workload=replace(large, ignored_share=0.75), target=1.08)
+        yield case("linear-medium", workload=medium, target=1.04, target_bytes=int(2.1 * _GIB))
+        yield case("linear-softcap", workload=replace(medium, softcap=30.0), target=1.10)
+        yield case("linear-50k", workload=narrow, target=1.06, target_bytes=int(0.7 * _GIB))
+        for shape in [(512, 4096, 128256), (2048, 1024, 151936)]:
+            yield case(
+                f"linear-short-{shape[0]}",
+                workload=self._linear_ce(*shape, beside_unfused=True),
+                clock=WallTime(steps=4, rounds=9),
+                target=UNFUSED,
+                target_bytes=UNFUSED,
+            )
+
+    def _log_probs(self) -> Iterator[Case]:
+        trained = self._linear_log_probs(16384, 2048, 128256)
+        for name, workload, target, gib in [
+            ("no-grad", replace(trained, gradients=0), 1.04, 0.2),
+            ("frozen", replace(trained, gradients=1), 1.08, 1.2),
+            ("trained", trained, 1.38, 2.1),
+            ("saved", replace(trained, max_saved_bytes=4 * _GIB), 1.08, 4.8),
+            ("short", self._linear_log_probs(4096, 2048, 128256), 1.10, None),
+            ("same-upstream", replace(trained, same_upstream=True), 1.10, 2.1),
+        ]:
+            clock, target_bytes = WallTime(steps=1, rounds=7), int(gib * _GIB) if gib else None
+            yield Case(
+                f"log-probs-{name}", "log-probs", workload, clock, BARE_GEMMS, target, target_bytes
+            )
 
     def _hugging_face(self) -> Iterator[Case]:
         yield Case("hf-loss", "hugging-face", CausalLmLoss(self._shape(16, 512, 128256), _BF16))
@@ -163,3 +196,12 @@ class Catalog:
             for name, workload in workloads.items():
                 yield case(f"accuracy-{name}-{dtype_name}", workload=workload)
         yield case("accuracy-linear-bf16", workload=self._linear_ce(8192, 768, 50304))
+        # What our own GEMM gives unasked, asked for so that every device measures the same thing.
+        wide: dict[str, Any] = {"deviation": 8.0, "logits_dtype": _FP32}
+        heads: dict[str, Workload] = {
+            "linear-wide": self._linear_ce(8192, 768, 50304, **wide),
+            "log-probs": self._linear_log_probs(8192, 768, 50304, entropy=False),
+            "log-probs-wide": self._linear_log_probs(8192, 768, 50304, entropy=False, **wide),
+        }
+        for name, workload in heads.items():
+            yield case(f"accuracy-{name}-bf16", workload=workload)

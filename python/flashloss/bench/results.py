@@ -12,7 +12,7 @@ import torch
 
 from .case import OURS, library_of
 
-_DISTRIBUTIONS = ("flashloss", "liger-kernel", "quack-kernels", "transformers")
+_DISTRIBUTIONS = ("flashloss", "liger-kernel", "quack-kernels", "transformers", "trl")
 
 
 @dataclass
@@ -40,7 +40,7 @@ class CaseResult:
     description: str
     baseline: str
     target: float | str | None = None
-    target_bytes: int | None = None
+    target_bytes: int | str | None = None
     tokens: int | None = None
     floor_seconds: float | None = None
     measurements: dict[str, Measurement] = field(default_factory=dict)

@@ -16,12 +16,13 @@ _TITLES = {
     "small": "Small eager calls: wall time over stock's",
     "cpu": "On the CPU: wall time over stock's",
     "linear": "Linear + cross entropy: wall time over the bare GEMMs (peak GiB above the inputs)",
+    "log-probs": "Log-probabilities: wall time over the bare GEMMs (peak GiB above the inputs)",
     "hugging-face": "Hugging Face loss: kernel time over the floor (peak GiB above the logits)",
     "model": "A whole training step",
     "accuracy": "Relative error against float64",
     "sweep": "Sweep against stock",
 }
-_GROUPS_WITH_MEMORY = ("memory", "linear", "hugging-face")
+_GROUPS_WITH_MEMORY = ("memory", "linear", "log-probs", "hugging-face")
 _WORST_SHOWN = 12
 _GIB = 2**30
 
@@ -109,7 +110,10 @@ def _verdict(case: CaseResult) -> str:
         limits.append((case.target, rival.ratio, ours.ratio))
     elif case.target is not None:
         limits.append((f"{case.target:.2f}", case.target, ours.ratio))
-    if case.target_bytes is not None:
+    if isinstance(case.target_bytes, str):
+        rival = case.measurements.get(case.target_bytes, Measurement("missing"))
+        limits.append((f"({case.target_bytes})", rival.peak_bytes, ours.peak_bytes))
+    elif case.target_bytes is not None:
         limits.append((f"({case.target_bytes / _GIB:.2f})", case.target_bytes, ours.peak_bytes))
     verdicts = []
     for label, limit, figure in limits:

@@ -1,6 +1,5 @@
 """Filling the peers' compile caches from several processes side by side."""
 
-import math
 import os
 import subprocess
 import sys
@@ -14,9 +13,9 @@ def warm(cases_by_library: dict[str, list[str]], options: Sequence[str], jobs: i
     """Run each case once with each library. A crash takes only its own process's cases."""
     commands = []
     for library, names in cases_by_library.items():
-        processes = math.ceil(len(names) / _CASES_PER_PROCESS)
-        for first in range(processes):
-            commands.append([*names[first::processes], "--contenders", library])
+        # Neighbours share kernels, and the largest cases would not fit on a GPU all at once.
+        for first in range(0, len(names), _CASES_PER_PROCESS):
+            commands.append([*names[first : first + _CASES_PER_PROCESS], "--contenders", library])
 
     def run(arguments: list[str]) -> None:
         command = [sys.executable, "-m", "flashloss.bench", "warm", *arguments, *options]

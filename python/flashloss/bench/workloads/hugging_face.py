@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .base import IGNORE_INDEX, Contender, Expected, Function, Step, class_indices, normal, seeded
 from .cross_entropy import LOGIT_DEVIATION, exact_cross_entropy
-from .linear import ROWS_CHECKED, exact_head
+from .head import ROWS_CHECKED
+from .linear import exact_head
 from .samplewise import SamplewiseLoss
 
 _HEAD_SIZE = 64

@@ -1,5 +1,6 @@
-"""A language model's head and loss together, from hidden states to both gradients."""
+"""A language model's head and mean loss together, from hidden states to both gradients."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,88 +10,75 @@ from torch import Tensor
 
 import flashloss
 
-from .base import (
-    DTYPE_NAMES,
-    IGNORE_INDEX,
-    Contender,
-    Expected,
-    Function,
-    Step,
-    class_indices,
-    compiled,
-    normal,
-    seeded,
-    spread,
+from .base import IGNORE_INDEX, Contender, Expected, Function, Step, compiled
+from .head import (
+    BARE_GEMMS,
+    ROWS_CHECKED,
+    ExactLogProbs,
+    Head,
+    capped,
+    exact_softmax,
+    trl_log_probs,
 )
-from .cross_entropy import exact_cross_entropy
 
-BARE_GEMMS = "gemms"
-ROWS_CHECKED = 256
-_TOKENS_PER_CHUNK = 1024  # bounds the memory of the float64 logits
-_QUACK_CHUNK_SIZE = 4096  # its default
+__all__ = ["BARE_GEMMS", "ROWS_CHECKED", "UNFUSED", "LinearCrossEntropy", "exact_head"]
+
+UNFUSED = "flashloss unfused"
+# Not its default of 4096: its own GEMMs raise when a chunk of hidden states is square.
+_QUACK_CHUNK_SIZE = 8192
 
 
 def exact_head(
     hidden: Tensor, weight: Tensor, target: Tensor, classes: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """In float64: the mean loss, the hidden states' gradient, and the weight's at `classes`."""
-    hidden, weight = hidden.double(), weight.double()
-    loss = hidden.new_zeros(())
-    hidden_gradient, weight_gradient = torch.zeros_like(hidden), torch.zeros_like(weight[classes])
-    kept = (target != IGNORE_INDEX).nonzero().squeeze(1)
-    for tokens in kept.split(_TOKENS_PER_CHUNK):
-        logits = (hidden[tokens] @ weight.T).requires_grad_()
-        share = exact_cross_entropy(logits, target[tokens]).sum() / len(kept)
-        (logits_gradient,) = torch.autograd.grad(share, logits)
-        loss += share.detach()
-        hidden_gradient[tokens] = logits_gradient @ weight
-        weight_gradient += logits_gradient[:, classes].T @ hidden[tokens]
-    return loss, hidden_gradient, weight_gradient
+    exact = ExactLogProbs(hidden, weight, target, exact_softmax(hidden, weight).lse)
+    upstream, tokens = exact.mean_loss_upstream(), torch.arange(len(hidden), device=hidden.device)
+    return (
+        exact.values() @ upstream,
+        exact.hidden_gradient(upstream, tokens),
+        exact.weight_gradient(upstream, classes),
+    )
 
 
-def _stock(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    return F.cross_entropy(F.linear(hidden, weight).float(), target)
+def _liger_hopper() -> Function:
+    from liger_kernel.ops.cutedsl.ops import fused_linear_cross_entropy_sm90 as module
 
-
-def _bare_gemms(hidden: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
-    logits = hidden @ weight.T
-    return logits @ weight, logits.T @ hidden
-
-
-def _liger(accumulator: torch.dtype | None) -> Function:
-    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
-
-    return partial(liger_fused_linear_cross_entropy, accum_dtype=accumulator)
+    return module.LigerFusedLinearCrossEntropySM90Function.apply
 
 
 @dataclass(frozen=True)
-class LinearCrossEntropy:
-    tokens: int
-    hidden: int
-    vocabulary: int
-    dtype: torch.dtype = torch.bfloat16
-    ignored_share: float = 0.0
+class LinearCrossEntropy(Head):
+    beside_unfused: bool = False  # `F.linear` and then flashloss's `cross_entropy`
 
     def describe(self) -> str:
-        shape = f"{self.tokens} x {self.hidden} x {self.vocabulary} {DTYPE_NAMES[self.dtype]}"
-        ignored = f", {self.ignored_share:.0%} ignored" if self.ignored_share else ""
-        return f"Linear + CE {shape}{ignored}"
+        return f"Linear + CE {super().describe()}"
 
     def contenders(self) -> list[Contender]:
-        return [
-            Contender(BARE_GEMMS, lambda: _bare_gemms, checked=False),
-            Contender("stock", lambda: _stock),
-            compiled(_stock),
-            Contender("liger", partial(_liger, None)),
-            Contender("liger fp32 sum", partial(_liger, torch.float32)),
-            Contender("quack", self._quack),
-            Contender("flashloss", lambda: flashloss.linear_cross_entropy),
+        options = {"softcap": self.softcap, "logits_dtype": self.logits_dtype}
+        one_chunk = math.ceil(self.vocabulary / self.hidden)
+        contenders = [
+            Contender(BARE_GEMMS, lambda: self.bare_gemms, checked=False),
+            Contender("stock", lambda: self._stock),
+            compiled(self._stock),
+            Contender("liger", partial(self._liger, 1)),
+            Contender("liger one chunk", partial(self._liger, one_chunk)),
+            Contender("trl", lambda: self._trl),
+            Contender("flashloss", lambda: partial(flashloss.linear_cross_entropy, **options)),
         ]
+        if self.softcap is None:
+            contenders.append(Contender("quack", partial(self._quack, scaled_exp=None)))
+            contenders.append(Contender("quack row pass", partial(self._quack, scaled_exp=False)))
+            if self.tokens % 128 == 0 and self.vocabulary % 256 == 0:  # its tiles
+                contenders.append(Contender("liger sm90", _liger_hopper))
+        if self.beside_unfused:
+            contenders.append(Contender(UNFUSED, lambda: self._unfused))
+        return contenders
 
     def step(self, function: Function, device: torch.device) -> Step:
+        if function == self.bare_gemms:
+            return self.bare_gemms(3, device)
         hidden, weight, target = self._inputs(device)
-        if function is _bare_gemms:
-            return partial(function, hidden[target != IGNORE_INDEX], weight)
         leaves = hidden.requires_grad_(), weight.requires_grad_()
 
         def forward_and_backward() -> tuple[Tensor, ...]:
@@ -100,34 +88,34 @@ class LinearCrossEntropy:
         return forward_and_backward
 
     def expected(self, device: torch.device) -> list[Expected]:
-        tokens = spread(self.tokens, ROWS_CHECKED, device)
-        classes = spread(self.vocabulary, ROWS_CHECKED, device)
-        loss, hidden_gradient, weight_gradient = exact_head(*self._inputs(device), classes)
-        return [
-            Expected(loss),
-            Expected(hidden_gradient[tokens], lambda gradient: gradient[tokens]),
-            Expected(weight_gradient, lambda gradient: gradient[classes]),
-        ]
+        exact, _ = self.exact(device)
+        upstream = exact.mean_loss_upstream()
+        return [Expected(exact.values() @ upstream), *exact.sampled_gradients(upstream)]
 
-    def floor_bytes(self) -> None:
-        return None
+    def _stock(self, hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        return F.cross_entropy(capped(F.linear(hidden, weight).float(), self.softcap), target)
 
-    def _inputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-        generator = seeded(device)
-        ignored = int(self.tokens * self.ignored_share)
-        return (
-            normal((self.tokens, self.hidden), 1.0, self.dtype, generator),
-            normal((self.vocabulary, self.hidden), self.hidden**-0.5, self.dtype, generator),
-            class_indices((self.tokens,), self.vocabulary, generator, ignored),
+    def _unfused(self, hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        return flashloss.cross_entropy(F.linear(hidden, weight), target, softcap=self.softcap)
+
+    def _trl(self, hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        kept = target != IGNORE_INDEX  # its trainers leave the others out too
+        log_probs, _ = trl_log_probs(hidden[kept], weight, target[kept], self.softcap, False)
+        return -log_probs.mean()
+
+    def _liger(self, chunk_mem_const: int) -> Function:
+        from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+        return partial(
+            liger_fused_linear_cross_entropy, softcap=self.softcap, chunk_mem_const=chunk_mem_const
         )
 
-    def _quack(self) -> Function:
+    def _quack(self, scaled_exp: bool | None) -> Function:
         from quack.linear_cross_entropy import chunked_linear_cross_entropy
 
         return partial(
             chunked_linear_cross_entropy,
-            chunk_size=_QUACK_CHUNK_SIZE,
+            chunk_size=min(_QUACK_CHUNK_SIZE, self.tokens),
             tuned=False,  # tuning compiles every candidate GEMM
-            # Its faster path raises when a chunk of hidden states is square.
-            use_scaled_exp=False if self.hidden == _QUACK_CHUNK_SIZE else None,
+            use_scaled_exp=scaled_exp,
         )
