@@ -1,5 +1,6 @@
 """Random inputs, the ways they can lie in memory, and shapes that reach each kernel."""
 
+import math
 from math import nan
 from typing import NamedTuple
 
@@ -171,6 +172,38 @@ def head(tokens, classes, dtype, device, hidden=16):
     input = torch.randint(-1, 2, (*tokens, hidden), device=device).to(dtype)
     linear_weight = torch.randint(-8, 9, (classes, hidden), device=device).to(dtype) / 8
     return input, linear_weight, labels_for(input.new_empty(()).expand(*tokens, classes), -1)
+
+
+def random_head(tokens, classes, dtype, device, hidden, deviation=2.0):
+    """Like `head`, but with logits of that deviation, which no type holds exactly."""
+    input = normal((tokens, hidden), dtype, device, 1)
+    linear_weight = normal((classes, hidden), dtype, device, deviation * hidden**-0.5)
+    return input, linear_weight, labels_for(input.new_empty(()).expand(tokens, classes))
+
+
+def head_giving(logits):
+    """Hidden states and weights whose product is `logits`, which must be finite."""
+    rows = len(logits)
+    input = torch.eye(rows, rows + -rows % 8, dtype=logits.dtype, device=logits.device)
+    return input, logits.T @ input
+
+
+def picks_for(samples, classes, count, device):
+    """`count` indices for each sample, or one without a dimension if it is None.
+
+    Some are negative, some repeat, and some samples have only negative ones.
+    """
+    index = torch.randint(classes, (math.prod(samples), count or 1), device=device)
+    index[:1, 0], index[-1:, -1] = classes - 1, 0
+    index[2::3, -1] = index[2::3, 0]
+    index[3::4, 0], index[1::5] = -1, -100
+    return index.view((*samples, count) if count else samples)
+
+
+def learned(value, dtype, device):
+    """A scale or temperature as a tensor that gets a gradient."""
+    dtype = torch.promote_types(dtype, torch.float32)
+    return torch.tensor(value, dtype=dtype, device=device, requires_grad=True)
 
 
 # The pointwise losses that aten has too, and the override serves.

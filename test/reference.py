@@ -7,6 +7,7 @@ It returns the outputs and the gradients ("grad_<argument>") by name, each as an
 """
 
 from collections.abc import Callable
+from functools import partial
 from math import inf, nan
 from typing import NamedTuple
 
@@ -176,11 +177,15 @@ def cross_entropy(
         divisor, kept = labels.weight.sum(), labels.kept
         q = torch.full_like(x, label_smoothing / classes) if label_smoothing else None
     x = torch.where(kept, x, 0)
+    is_learned = any(getattr(each, "requires_grad", False) for each in (logit_scale, temperature))
+    logit_scale, temperature = (
+        each.item() if torch.is_tensor(each) else each for each in (logit_scale, temperature)
+    )
     z, blur, slope, slope_roundings = transform(
         x, logit_scale, softcap, temperature, input.element_size() == 2
     )
-    if input_slack is not None:
-        blur = blur + torch.where(kept, input_slack, 0) * abs(slope)
+    input_slack = 0 if input_slack is None else torch.where(kept, input_slack, 0)
+    blur = blur + input_slack * abs(slope)
     softmax = Softmax(z, blur, partial_lse is not None)
 
     def per_sample(exact):
@@ -230,6 +235,16 @@ def cross_entropy(
 
     gradient = Exact(gradient.value, gradient.slack + gradient.value.abs() * slope_roundings)
     result["grad_input"] = per_class(gradient.times(slope))
+    if is_learned:
+        tanh_slope = 1 if softcap is None else (x * logit_scale / softcap).cosh() ** -2
+        derivatives = {
+            "logit_scale": (x * tanh_slope / temperature, input_slack / temperature),
+            "temperature": (-z / temperature, blur / temperature),
+        }
+        for name, (derivative, its_blur) in derivatives.items():
+            terms = gradient.times(derivative)
+            slack = terms.slack + product(gradient.value.abs(), its_blur)
+            result[f"grad_{name}"] = per_class(Exact(terms.value, slack)).map(torch.sum)
     if not labels:
         result["grad_target"] = per_class(
             softmax.surprise.times(factor * weight * (1 - label_smoothing))
@@ -237,9 +252,24 @@ def cross_entropy(
     return result
 
 
-def linear_cross_entropy(input, linear_weight, target, upstream, linear_bias=None, **options):
-    """The logits and their gradient may each be rounded once to the type of `input`."""
-    options.pop("chunk_size", None)
+def linear_cross_entropy(
+    input,
+    linear_weight,
+    target,
+    upstream,
+    linear_bias=None,
+    *,
+    chunk_size=None,
+    max_saved_bytes=None,
+    logits_dtype=None,
+    exact_logits=False,
+    **options,
+):
+    """The logits' gradient may be rounded once to the type of `input`, and so may the logits.
+
+    With `logits_dtype=torch.float32` they may not. With `exact_logits`, each is a single term, so
+    the GEMM may make no error at all.
+    """
     hidden, matrix = wide(input), wide(linear_weight)
     bias = wide(linear_bias, matrix.new_zeros(len(matrix)))
     kept = (target.long() != options.get("ignore_index", -100)).unsqueeze(-1)
@@ -247,9 +277,14 @@ def linear_cross_entropy(input, linear_weight, target, upstream, linear_bias=Non
     logits = hidden @ matrix.T + bias
 
     narrow = torch.finfo(input.dtype)
-    epsilon = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
-    rounding = torch.where(logits.to(input.dtype) == logits, 0, logits.abs() + bias.abs())
-    slack = rounding * (narrow.eps / epsilon / 2) + 2 * (hidden.abs() @ matrix.abs().T + bias.abs())
+    arithmetic = torch.promote_types(input.dtype, torch.float32)
+    epsilon = torch.finfo(arithmetic).eps
+    bias_size = bias.abs().nan_to_num(posinf=0)
+    slack = 2 * (hidden.abs() @ matrix.abs().T + bias_size)
+    if logits_dtype != torch.float32 or input.dtype == arithmetic:
+        rounding = torch.where(logits.to(input.dtype) == logits, 0, logits.abs() + bias_size)
+        slack = slack + rounding * (narrow.eps / epsilon / 2)
+    slack = None if exact_logits else slack
     result = cross_entropy(logits, target, upstream, dim=-1, input_slack=slack, **options)
 
     gradient = result["grad_input"]
@@ -263,6 +298,33 @@ def linear_cross_entropy(input, linear_weight, target, upstream, linear_bias=Non
     result["grad_linear_weight"] = Exact(gradient.value @ hidden, gradient.slack @ hidden.abs())
     result["grad_linear_bias"] = gradient.map(lambda values: values.sum(1))
     return result
+
+
+def of_picks(loss, index, samples, upstream):
+    """Log-probabilities as a cross entropy for each of a sample's picks. They are named "loss"."""
+    upstream = torch.zeros_like(index, dtype=torch.float64) + wide(upstream.get("loss"), 0)
+    one_pick = index.dim() == samples
+    picks = [(index, upstream)]
+    if not one_pick:
+        picks = zip(index.unbind(-1), upstream.unbind(-1), strict=True)
+    results = [
+        loss(target.long().clamp(min=-1), {"loss": -each}, ignore_index=-1, reduction="none")
+        for target, each in picks
+    ]
+    losses = [result.pop("loss").times(-1) for result in results]
+    total = {name: sum((r[name] for r in results[1:]), results[0][name]) for name in results[0]}
+    stacked = Exact(*(torch.stack(parts, -1) for parts in zip(*losses, strict=True)))
+    return total | {"loss": losses[0] if one_pick else stacked}
+
+
+def log_probs(input, index, upstream, dim=-1, **options):
+    loss = partial(cross_entropy, input, dim=dim, **options)
+    return of_picks(loss, index, input.dim() - 1, upstream)
+
+
+def linear_log_probs(input, linear_weight, index, upstream, **options):
+    loss = partial(linear_cross_entropy, input, linear_weight, **options)
+    return of_picks(loss, index, input.dim() - 1, upstream)
 
 
 def nll_loss(input, target, upstream, weight=None, ignore_index=-100, reduction="mean"):

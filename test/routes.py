@@ -12,11 +12,22 @@ from comparison import assert_all_close, assert_same_bits, assert_value, noting,
 from problems import lay_out, normal
 
 STOCK_OPTIONS = {"weight", "ignore_index", "reduction", "label_smoothing", "pos_weight"}
+SCALES = ("logit_scale", "temperature")
 STATS = ("logprob", "lse", "entropy")
 # A new upstream gradient is a miss, then is not guessed at, and from the third call on is a hit.
 CALLS_UNTIL_HIT = 3
 
 every_route = pytest.mark.parametrize("route", ["direct", "override"])
+
+# A head's ways from its forward to its gradients.
+WAYS = {
+    "saved": {"max_saved_bytes": 2**40},
+    "saved in chunks": {"max_saved_bytes": 2**40, "chunk_size": 24},
+    "recomputed": {"max_saved_bytes": 0},
+    "recomputed in chunks": {"chunk_size": 24},
+    "frozen head": {"frozen": ["linear_weight", "linear_bias"], "chunk_size": 24},
+}
+every_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 
 
 def routes_to(loss):
@@ -135,17 +146,32 @@ def check(loss, input, target, upstream=None, routes=None, upstream_layout="cont
     return results
 
 
-def run_linear(input, linear_weight, target, upstream=1.0, frozen=(), linear_bias=None, **options):
-    """The outputs of linear_cross_entropy, and the gradients of what is not `frozen`, by name."""
+def learned_in(options):
+    return {name: options[name] for name in SCALES if torch.is_tensor(options.get(name))}
+
+
+def run_linear(
+    input,
+    linear_weight,
+    target,
+    upstream=1.0,
+    frozen=(),
+    linear_bias=None,
+    function=flashloss.linear_cross_entropy,
+    **options,
+):
+    """The outputs of a head, and the gradients of every tensor that is not `frozen`, by name."""
     tensors = {"input": input, "linear_weight": linear_weight, "linear_bias": linear_bias}
     leaves = {
         name: tensor.detach().requires_grad_()
-        for name, tensor in tensors.items()
+        for name, tensor in (tensors | learned_in(options)).items()
         if tensor is not None and name not in frozen
     }
+    arguments = options | tensors | leaves
     poison(input)
     poison(linear_weight)
-    output = flashloss.linear_cross_entropy(target=target, **tensors | leaves, **options)
+    poison(input.new_empty(()).expand(min(target.numel() * len(linear_weight), 2**24)))
+    output = function(arguments.pop("input"), arguments.pop("linear_weight"), target, **arguments)
     return differentiate(output, leaves, upstream)
 
 
@@ -159,6 +185,30 @@ def check_linear(input, linear_weight, target, upstream=None, frozen=(), **optio
         input, linear_weight, target, by_name(upstream), **options
     )
     assert_all_close(result, expected)
+    return result
+
+
+def check_log_probs(input, index, upstream=None, **options):
+    __tracebackhide__ = True
+    upstream = normal(index.shape, input.dtype, input.device) if upstream is None else upstream
+    leaves = {"input": input} | learned_in(options)
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in leaves.items()}
+    poison(input)
+    output = flashloss.log_probs(index=index, **options | leaves)
+    assert output.dtype == torch.promote_types(input.dtype, torch.float32)
+    poison(input)
+    result = differentiate(output, leaves, upstream)
+    assert_all_close(result, reference.log_probs(input, index, by_name(upstream), **options))
+    return result
+
+
+def check_linear_log_probs(input, linear_weight, index, upstream=None, frozen=(), **options):
+    __tracebackhide__ = True
+    upstream = normal(index.shape, input.dtype, input.device) if upstream is None else upstream
+    tensors = input, linear_weight, index
+    result = run_linear(*tensors, upstream, frozen, function=flashloss.linear_log_probs, **options)
+    assert result["loss"].dtype == torch.promote_types(input.dtype, torch.float32)
+    assert_all_close(result, reference.linear_log_probs(*tensors, by_name(upstream), **options))
     return result
 
 

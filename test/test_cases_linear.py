@@ -1,6 +1,6 @@
 """Faults that users of other fused language-model heads report."""
 
-from math import nan
+from math import exp, log1p, nan
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ import flashloss
 import reference
 from comparison import assert_close, assert_value
 from problems import every_dtype, every_narrow_dtype, every_reduction, head
-from routes import check_linear, run_linear
+from routes import check_linear, every_way, run_linear
 
 
 @every_dtype
@@ -18,6 +18,35 @@ def test_per_token_upstream(device, dtype):
     target, upstream = torch.arange(2, device=device), input.new_tensor([0, 2])
     result = check_linear(input, torch.zeros_like(input), target, upstream, reduction="none")
     assert_value(result["grad_linear_weight"], [[0, 1], [0, -1]])
+
+
+@every_reduction
+@pytest.mark.parametrize("hidden", [2, 8])
+def test_logits_that_rounding_would_make_equal(device, reduction, hidden):
+    input = torch.ones(1, hidden, dtype=torch.bfloat16, device=device)
+    linear_weight = input.new_zeros(2, hidden)
+    linear_weight[:, 0], linear_weight[0, 1] = 100, 0.125
+    target = torch.zeros(1, dtype=torch.long, device=device)
+    options = {"logits_dtype": torch.float32, "reduction": reduction}
+    result = check_linear(input, linear_weight, target, 1.0, **options)
+    assert result["loss"].item() == pytest.approx(0.632599, abs=1e-6)
+    assert_value(result["loss"], log1p(exp(-0.125)))
+
+
+@every_dtype
+@every_way
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_target_far_below_the_maximum(device, dtype, way, reduction):
+    input = torch.ones(130, 64, dtype=dtype, device=device)
+    linear_weight, gradient = input.new_zeros(1000, 64), torch.zeros(1000, 1)
+    linear_weight[700], gradient[700], gradient[0] = 4, 1, -1
+    target = torch.zeros(130, dtype=torch.long, device=device)
+    upstream = 1.0 if reduction == "mean" else 1 / 130
+    result = check_linear(input, linear_weight, target, upstream, reduction=reduction, **way)
+    assert_value(result["loss"], 256)
+    assert_value(result["grad_input"], 4 / 130)
+    if "frozen" not in way:
+        assert_value(result["grad_linear_weight"], gradient)
 
 
 @every_narrow_dtype

@@ -1,23 +1,22 @@
-"""The language-model head without its logits: its values, and the work and memory that it saves."""
-
-import math
+"""The language-model head without its logits: its values with every option."""
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 import flashloss
 import reference
-from comparison import assert_all_close, assert_close, assert_same_bits, peak_bytes
+from comparison import assert_all_close, assert_close, assert_same_bits
 from problems import (
     LAYOUTS,
     all_options,
     dtype_name,
     every_dtype,
+    every_narrow_dtype,
     every_reduction,
     head,
     lay_out,
     normal,
+    random_head,
     uniform,
 )
 from routes import STATS, capture, check_linear, run_linear
@@ -55,6 +54,26 @@ def test_vocabularies_on_random_data(device, dtype, classes):
     )
     bias = normal(classes, dtype, device, 1)
     check_linear(input, linear_weight, target, 64.0, linear_bias=bias, chunk_size=8)
+
+
+@every_narrow_dtype
+@every_reduction
+@pytest.mark.parametrize("hidden", [20, 24])
+def test_unrounded_logits_as_wide_as_a_trained_models(device, dtype, reduction, hidden):
+    tensors = random_head(21, 1001, dtype, device, hidden, deviation=8)
+    options = {"reduction": reduction, "linear_bias": normal(1001, dtype, device)}
+    for chunk_size in (None, 8):
+        check_linear(*tensors, logits_dtype=torch.float32, chunk_size=chunk_size, **options)
+
+
+@every_narrow_dtype
+def test_logits_of_the_inputs_own_type_are_rounded(device, dtype):
+    input, linear_weight, target = random_head(21, 1000, dtype, device, 24, deviation=8)
+    result = check_linear(input, linear_weight, target, logits_dtype=dtype, reduction="none")
+    logits = (input.double() @ linear_weight.double().T).to(dtype)
+    expected = reference.cross_entropy(logits, target, {}, reduction="none")["loss"].value
+    # The median, since a float32 sum and a float64 one round a few logits apart.
+    assert (result["loss"] - expected).abs().median() < 1e-5
 
 
 @pytest.mark.parametrize("normalizer", [12.5, torch.tensor(300)], ids=["number", "tensor"])
@@ -172,81 +191,6 @@ def test_float16_is_not_scaled_for_weights_that_nothing_uses(device, name):
     unused = target == -100 if name == "sample_weight" else torch.arange(4000, device=device) == 0
     weights = torch.where(unused, 1e12, 1 / 256)
     check_linear(input, linear_weight, target, upstream=1024.0, **{name: weights})
-
-
-def multiplications(function):
-    """How many the matrix products of a call make."""
-    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as recording:
-        function()
-
-    def count(event):
-        if event.name.rstrip("_") not in ("aten::mm", "aten::addmm"):
-            return sum(map(count, event.cpu_children))
-        first = int("add" in event.name)
-        left, right = event.input_shapes[first : first + 2]
-        return math.prod(left) * right[1]
-
-    return sum(count(event) for event in recording.events() if event.cpu_parent is None)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "products"),
-    [
-        ({}, 3),
-        ({"reduction": "sum", "upstream": 1024.0}, 3),
-        ({"normalizer": 9.0, "sample_weight": 2.0}, 3),
-        ({"frozen": ["linear_weight"]}, 2),
-        ({"frozen": ["input"]}, 2),
-        ({"reduction": "none"}, 4),
-        ({"reduction": "none", "frozen": ["linear_weight"]}, 3),
-    ],
-    ids=str,
-)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=dtype_name)
-def test_only_kept_tokens_and_wanted_gradients_are_multiplied(device, dtype, arguments, products):
-    input, linear_weight, target = head(1024, 64, dtype, device)
-    target.clamp_(min=0)[torch.arange(1024, device=device) % 4 != 0] = -100
-    if "sample_weight" in arguments:
-        arguments = arguments | {"sample_weight": uniform(1024, dtype, device)}
-
-    def step():
-        run_linear(input, linear_weight, target, chunk_size=128, **arguments)
-
-    assert multiplications(step) == products * 256 * linear_weight.numel()
-    flashloss.configure(skip_ignored_tokens=False)
-    assert multiplications(step) == products * 1024 * linear_weight.numel()
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_evaluation_multiplies_once(device, mode):
-    input, linear_weight, target = head(256, 64, torch.float32, device)
-    arguments = (input.requires_grad_(), linear_weight.requires_grad_(), target.clamp_(min=0))
-    with mode():
-        count = multiplications(lambda: flashloss.linear_cross_entropy(*arguments))
-        loss = flashloss.linear_cross_entropy(*arguments)
-    assert count == 256 * linear_weight.numel()
-    assert_close(loss, reference.linear_cross_entropy(*arguments, {})["loss"])
-
-
-def step_bytes(input, linear_weight, target, **options):
-    def step():
-        loss = flashloss.linear_cross_entropy(input, linear_weight, target, **options)
-        torch.autograd.grad(loss.sum(), [x for x in (input, linear_weight) if x.requires_grad])
-
-    step()  # cuBLAS allocates its workspace once
-    return peak_bytes(step)
-
-
-@every_reduction
-def test_one_chunk_of_logits_exists_at_a_time(cuda, reduction):
-    input, linear_weight, target = head(8192, 32000, torch.bfloat16, cuda)
-    tensors = (input.requires_grad_(), linear_weight.requires_grad_(), target)
-    assert step_bytes(*tensors, chunk_size=1024, reduction=reduction) < 1.5 * 1024 * 32000 * 2
-
-
-def test_a_frozen_head_has_no_gradient_buffer(cuda):
-    input, linear_weight, target = head(64, 32000, torch.bfloat16, cuda, hidden=1024)
-    assert step_bytes(input.requires_grad_(), linear_weight, target) < linear_weight.nbytes / 4
 
 
 def test_graph_replay_with_other_tokens_ignored(cuda):

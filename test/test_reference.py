@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import reference
 from comparison import assert_all_close, assert_close, assert_same_bits
-from problems import all_options, every_reduction, labels_for, normal, probabilities_for, uniform
+from problems import all_options, every_reduction, labels_for, normal, picks_for, probabilities_for, random_head, uniform
 
 
 def assert_matches_autograd(expected, outputs, upstream, **leaves):
@@ -65,6 +65,33 @@ def test_reference_agrees_with_the_definition_of_every_option():
     )
     leaves = {"input": hidden, "linear_weight": matrix, "linear_bias": bias}
     assert_matches_autograd(expected, outputs, upstream, **leaves)
+
+
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_reference_agrees_with_the_definition_of_picks_and_learned_scales(softcap):
+    hidden, matrix, scale, temperature = (
+        uniform(shape, torch.float64, "cpu").requires_grad_() for shape in ((9, 4), (6, 4), (), ())
+    )
+    index, z = picks_for((9,), 6, 3, "cpu"), F.linear(hidden, matrix) * scale
+    z = (softcap * torch.tanh(z / softcap) if softcap else z) / temperature
+    outputs = {"loss": z.log_softmax(1).gather(1, index.clamp(min=0)) * (index >= 0)}
+    upstream = {"loss": torch.randn_like(outputs["loss"])}
+    scales = {"logit_scale": scale, "temperature": temperature}
+    expected = reference.linear_log_probs(
+        hidden, matrix, index, upstream, softcap=softcap, **scales
+    )
+    leaves = {"input": hidden, "linear_weight": matrix} | scales
+    assert_matches_autograd(expected, outputs, upstream, **leaves)
+
+
+def test_rounded_logits_are_caught_where_they_were_to_stay_float32():
+    hidden, matrix, target = random_head(9, 100, torch.bfloat16, "cpu", 16)
+    loss = F.cross_entropy(F.linear(hidden, matrix).float(), target, reduction="none")
+    arguments = hidden, matrix, target, {}
+    assert_close(loss, reference.linear_cross_entropy(*arguments, reduction="none")["loss"])
+    tight = reference.linear_cross_entropy(*arguments, reduction="none", logits_dtype=torch.float32)
+    with pytest.raises(AssertionError, match="7 of 9 wrong"):
+        assert_close(loss, tight["loss"])
 
 
 @pytest.mark.parametrize(

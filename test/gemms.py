@@ -1,0 +1,43 @@
+"""Counts the matrix products of a call, and says where the head has a GEMM of its own."""
+
+import math
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+OWN_GEMM = "flashloss::logits_gemm"
+
+
+def has_own_gemm(device):
+    return torch.ops.flashloss._has_own_gemm(torch.device(device))
+
+
+def require_own_gemm(device):
+    if not has_own_gemm(device):
+        pytest.skip("needs a GPU that runs our own GEMM")
+
+
+def products(function):
+    """The name of each matrix product that a call makes, and its number of multiplications."""
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as recording:
+        function()
+
+    def within(event):
+        if event.name.rstrip("_") not in ("aten::mm", "aten::addmm", OWN_GEMM):
+            return [product for child in event.cpu_children for product in within(child)]
+        first = int("add" in event.name)
+        left, right = event.input_shapes[first : first + 2]
+        return [(event.name, math.prod(left) * right[1])]
+
+    outermost = (event for event in recording.events() if event.cpu_parent is None)
+    return [product for event in outermost for product in within(event)]
+
+
+def multiplications(function):
+    """How many the matrix products of a call make."""
+    return sum(count for _, count in products(function))
+
+
+def uses_own_gemm(function):
+    return any(name == OWN_GEMM for name, _ in products(function))
