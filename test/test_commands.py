@@ -50,7 +50,8 @@ def test_self_check_reports_the_build_and_agreement():
     assert "flashloss served the call and agrees" in output
 
 
-@pytest.mark.parametrize("group", dict.fromkeys(case.group for case in CASES.values()))
+# test_bench_compiled.py runs that group without waiting for Inductor.
+@pytest.mark.parametrize("group", sorted({case.group for case in CASES.values()} - {"compiled"}))
 def test_every_case_is_right_and_measured(group, tmp_path, capsys):
     results = run_bench(tmp_path, group, "--contenders", "stock", OURS)
     assert set(results.cases) == {name for name, case in CASES.items() if case.group == group}

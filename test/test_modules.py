@@ -160,15 +160,20 @@ def test_enabled_restores_the_switch_after_an_error():
     assert not flashloss.is_enabled("cpu")
 
 
+def switches():
+    names = "one_pass_gradient", "check_targets", "skip_ignored_tokens"
+    return [flashloss.settings()[name] for name in names]
+
+
 def test_configure_acts_at_once_and_restores_only_what_it_changed():
     flashloss.configure(one_pass_gradient=False, check_targets=False, skip_ignored_tokens=True)
     with flashloss.configure(check_targets=True):
-        assert list(flashloss.settings().values()) == [False, True, True]
+        assert switches() == [False, True, True]
         flashloss.configure(skip_ignored_tokens=False)
-    assert not any(flashloss.settings().values())
+    assert not any(switches())
     with pytest.raises(TypeError, match="check_targets"):
         flashloss.configure(one_pass_gradient=True, check_targets="yes")
-    assert not any(flashloss.settings().values())
+    assert not any(switches())
 
 
 def test_import_reads_the_environment_and_stays_light():
@@ -187,5 +192,5 @@ importlib.reload(flashloss._settings)
     process = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | variables, capture_output=True, text=True
     )
-    assert process.stdout.splitlines() == ["False True True", "set()"], process.stderr
+    assert process.stdout.splitlines() == ["False True True True None", "set()"], process.stderr
     assert "FLASHLOSS_CHECK_TARGETS is 'yes', but must be 0 or 1" in process.stderr

@@ -9,6 +9,7 @@ import torch
 
 from .case import OURS, Case, WallTime
 from .workloads.base import DTYPE_NAMES, Workload
+from .workloads.compiled import COMPILE_ALONE, CompiledGptStep, CompiledHead, CompiledLoss
 from .workloads.cross_entropy import CrossEntropy, LossWithGradient, TwoLosses
 from .workloads.head import BARE_GEMMS
 from .workloads.hugging_face import CausalLmLoss, TrainingStep
@@ -42,6 +43,7 @@ class Catalog:
             *self._cpu(),
             *self._linear(),
             *self._log_probs(),
+            *self._compiled(),
             *self._hugging_face(),
             *self._accuracy(),
         ]
@@ -169,6 +171,28 @@ class Catalog:
             yield Case(
                 f"log-probs-{name}", "log-probs", workload, clock, BARE_GEMMS, target, target_bytes
             )
+
+    def _compiled(self) -> Iterator[Case]:
+        is_shrunk = self._shrink > 1
+        loss = CompiledLoss(self._shape(8192, 128256), _BF16, is_shrunk=is_shrunk)
+        tokens, hidden, vocabulary = self._shape(16384, 2048, 128256)
+        head = CompiledHead(tokens, hidden, vocabulary, is_shrunk=is_shrunk)
+        batch, sequence, hidden, vocabulary = self._shape(32, 1024, 768, 50304)
+        layers = max(12 // self._shrink, 1)
+        gpt = CompiledGptStep(batch, sequence, layers, hidden, vocabulary, is_shrunk=is_shrunk)
+        rows: list[tuple[str, Workload, float, float | None]] = [
+            ("ce", loss, 0.55, None),
+            ("head", head, 0.93, 2.1),
+            ("head-ignored", replace(head, ignored_share=0.75), 0.27, None),
+            ("head-logits", replace(head, returns_logits=True), 0.88, 8.5),
+            ("gpt2-logits", replace(gpt, returns_logits=True), 0.965, None),
+            ("gpt2", gpt, 0.965, None),
+        ]
+        for name, workload, target, gib in rows:
+            # Several steps, so that the host runs ahead of the GPU as it does in training.
+            clock = WallTime(steps=max(4 // self._shrink, 1), rounds=7)
+            peak = None if gib is None else int(gib * _GIB)
+            yield Case(f"compiled-{name}", "compiled", workload, clock, COMPILE_ALONE, target, peak)
 
     def _hugging_face(self) -> Iterator[Case]:
         yield Case("hf-loss", "hugging-face", CausalLmLoss(self._shape(16, 512, 128256), _BF16))

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from ..._compile import policy
 from .base import Contender, Expected, Function, Step, class_indices, seeded
 from .cross_entropy import CrossEntropy
-from .linear import ROWS_CHECKED, LinearCrossEntropy, exact_head
+from .head import ROWS_CHECKED
+from .linear import LinearCrossEntropy, exact_head
 
 COMPILE_ALONE = "compile"
 _HEAD_SIZE = 64

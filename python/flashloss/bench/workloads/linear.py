@@ -13,15 +13,12 @@ import flashloss
 from .base import IGNORE_INDEX, Contender, Expected, Function, Step, compiled
 from .head import (
     BARE_GEMMS,
-    ROWS_CHECKED,
     ExactLogProbs,
     Head,
     capped,
     exact_softmax,
     trl_log_probs,
 )
-
-__all__ = ["BARE_GEMMS", "ROWS_CHECKED", "UNFUSED", "LinearCrossEntropy", "exact_head"]
 
 UNFUSED = "flashloss unfused"
 # Not its default of 4096: its own GEMMs raise when a chunk of hidden states is square.
