@@ -18,10 +18,12 @@ def integers(*shape, dtype=torch.int64):
 
 CLASSES = {"input": floats(4, 3), "target": integers(4), "weight": floats(3)}
 ELEMENTS = {"input": floats(4, 3), "target": floats(4, 3)}
+HEAD = {"input": floats(4, 8), "linear_weight": floats(3, 8), "linear_bias": floats(3)}
 GOOD = {
     "cross_entropy": CLASSES | {"sample_weight": floats(4)},
-    "linear_cross_entropy": CLASSES
-    | {"input": floats(4, 8), "linear_weight": floats(3, 8), "linear_bias": floats(3)},
+    "linear_cross_entropy": CLASSES | HEAD,
+    "log_probs": {"input": floats(4, 3), "index": integers(4, 2)},
+    "linear_log_probs": HEAD | {"index": integers(4, 2)},
     "nll_loss": CLASSES,
     "binary_cross_entropy": ELEMENTS | {"weight": floats(3)},
     "binary_cross_entropy_with_logits": ELEMENTS | {"weight": floats(3), "pos_weight": floats(3)},
@@ -29,16 +31,20 @@ GOOD = {
 }
 BOTH_CROSS_ENTROPIES = ("cross_entropy", "linear_cross_entropy")
 OVER_CLASSES = (*BOTH_CROSS_ENTROPIES, "nll_loss")
-POINTWISE = tuple(loss for loss in GOOD if loss not in OVER_CLASSES)
+LOG_PROBS = ("log_probs", "linear_log_probs")
+HEADS = ("linear_cross_entropy", "linear_log_probs")
+SCALED = (*BOTH_CROSS_ENTROPIES, *LOG_PROBS)
+POINTWISE = tuple(loss for loss in GOOD if loss not in (*OVER_CLASSES, *LOG_PROBS))
 
 # The losses, what the message names, and the arguments that change.
 MEANINGLESS = [
-    (GOOD, "reduction", {"reduction": "average"}),
-    (BOTH_CROSS_ENTROPIES, "softcap", {"softcap": 1e39}),
+    ((*OVER_CLASSES, *POINTWISE), "reduction", {"reduction": "average"}),
+    (SCALED, "logit_scale", {"logit_scale": torch.inf}),
+    (SCALED, "softcap", {"softcap": 1e39}),
     (BOTH_CROSS_ENTROPIES, "normalizer", {"normalizer": 2.0, "reduction": "sum"}),
     (BOTH_CROSS_ENTROPIES, "normalizer", {"normalizer": 2.0, "reduction": "none"}),
     *(
-        (BOTH_CROSS_ENTROPIES, name, {name: value})
+        (SCALED, name, {name: value})
         for name in ("softcap", "temperature")
         for value in (0.0, -1.0, torch.nan)
     ),
@@ -50,13 +56,26 @@ MEANINGLESS = [
     (["cross_entropy"], "ignore_index", {"target": floats(4, 3), "ignore_index": 1}),
     (["cross_entropy"], "class", {"input": floats(4, 0), "weight": None}),
     (["linear_cross_entropy"], "probabilit", {"target": floats(4, 3)}),
-    (["linear_cross_entropy"], "chunk_size", {"chunk_size": 0}),
-    (["linear_cross_entropy"], "chunk_size", {"chunk_size": -4}),
+    (HEADS, "chunk_size", {"chunk_size": 0}),
+    (HEADS, "chunk_size", {"chunk_size": -4}),
+    (HEADS, "max_saved_bytes", {"max_saved_bytes": -1}),
+    (HEADS, "logits_dtype", {"logits_dtype": torch.int32}),
+    (HEADS, "logits_dtype", {"logits_dtype": torch.float16}),
+    (HEADS, "linear_weight", {"linear_weight": floats(0, 8), "linear_bias": None}),
+    (["log_probs"], "class", {"input": floats(4, 0)}),
 ]
 
 MISMATCHED = [
     (GOOD, "input", {"input": integers(4, 3)}),
-    (OVER_CLASSES, "input", {"input": floats()}),
+    ((*OVER_CLASSES, *LOG_PROBS), "input", {"input": floats()}),
+    (LOG_PROBS, "index", {"index": None}),
+    (LOG_PROBS, "index", {"index": integers(5)}),
+    (LOG_PROBS, "index", {"index": integers(5, 2)}),
+    (LOG_PROBS, "index", {"index": integers()}),
+    (LOG_PROBS, "index", {"index": integers(4, 2, 2)}),
+    (LOG_PROBS, "index", {"index": integers(4, dtype=torch.int16)}),
+    (LOG_PROBS, "index", {"index": floats(4)}),
+    (LOG_PROBS, "index", {"index": floats(4, 3)}),
     (OVER_CLASSES, "target", {"target": integers(5)}),
     (OVER_CLASSES, "target", {"target": integers(4, 1)}),
     (OVER_CLASSES, "target", {"target": integers(4, dtype=torch.int16)}),
@@ -67,15 +86,15 @@ MISMATCHED = [
     (BOTH_CROSS_ENTROPIES, "sample_weight", {"sample_weight": floats(2, 4)}),
     (BOTH_CROSS_ENTROPIES, "normalizer", {"normalizer": floats(2)}),
     (["cross_entropy"], "target", {"target": integers(4, 3)}),
-    (["cross_entropy"], "(?i)dim", {"dim": 2}),
+    (["cross_entropy", "log_probs"], "(?i)dim", {"dim": 2}),
     (["cross_entropy"], "partial_lse", {"partial_lse": floats(4)}),
     (["cross_entropy"], "partial_lse", {"partial_lse": floats(5, 2)}),
     (["cross_entropy"], "partial_lse", {"partial_lse": integers(4, 2)}),
-    (["linear_cross_entropy"], "linear_weight", {"linear_weight": floats(3, 7)}),
-    (["linear_cross_entropy"], "linear_weight", {"linear_weight": floats(8)}),
-    (["linear_cross_entropy"], "linear_weight", {"linear_weight": floats(3, 8).double()}),
-    (["linear_cross_entropy"], "linear_bias", {"linear_bias": floats(4)}),
-    (["linear_cross_entropy"], "linear_bias", {"linear_bias": integers(3)}),
+    (HEADS, "linear_weight", {"linear_weight": floats(3, 7)}),
+    (HEADS, "linear_weight", {"linear_weight": floats(8)}),
+    (HEADS, "linear_weight", {"linear_weight": floats(3, 8).double()}),
+    (HEADS, "linear_bias", {"linear_bias": floats(4)}),
+    (HEADS, "linear_bias", {"linear_bias": integers(3)}),
     (POINTWISE, "target", {"target": floats(4, 2)}),
     (POINTWISE[:2], "target", {"target": floats(4, 1)}),
     (POINTWISE[:2], "weight", {"weight": floats(4)}),
@@ -99,7 +118,7 @@ def on(device, arguments):
 
 @pytest.mark.parametrize("loss", GOOD)
 def test_the_unchanged_arguments_are_good(device, loss):
-    assert getattr(flashloss, loss)(**on(device, GOOD[loss])).isfinite()
+    assert getattr(flashloss, loss)(**on(device, GOOD[loss])).isfinite().all()
 
 
 @each(MEANINGLESS)
@@ -122,6 +141,17 @@ def test_wrong_device(cuda, loss, name, stray):
     arguments = on("cpu" if stray == cuda else cuda, GOOD[loss])
     arguments[name] = arguments[name].to(stray)
     with pytest.raises(ARGUMENT_ERRORS, match=name):
+        getattr(flashloss, loss)(**arguments)
+
+
+@pytest.mark.parametrize("loss", LOG_PROBS)
+@pytest.mark.parametrize(
+    "index", [[0, 1, 3, 2], [[0, 1], [2, -1], [0, 3], [1, 1]]], ids=["one", "two"]
+)
+def test_index_beyond_the_classes(device, loss, index):
+    flashloss.configure(check_targets=True)
+    arguments = on(device, GOOD[loss] | {"index": torch.tensor(index)})
+    with pytest.raises(IndexError, match=r"3 .*out of range for 3 classes"):
         getattr(flashloss, loss)(**arguments)
 
 

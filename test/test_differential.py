@@ -21,12 +21,24 @@ from problems import (
     head,
     labels_for,
     lay_out,
+    learned,
     normal,
+    picks_for,
     probabilities_for,
     uniform,
 )
 from reference import POINTWISE_LOSSES
-from routes import CALLS_UNTIL_HIT, check_linear, one_pass, random_upstream, routes_to, run
+from routes import (
+    CALLS_UNTIL_HIT,
+    SCALES,
+    check_linear,
+    check_linear_log_probs,
+    check_log_probs,
+    one_pass,
+    random_upstream,
+    routes_to,
+    run,
+)
 
 BATCHES = 48
 USUAL_ELEMENTS = 12_000
@@ -92,10 +104,13 @@ class Draw:
         self.choices["classes"] = classes
         return classes
 
-    def language_model_options(self, samples, scales):
+    def scaling_options(self, scales):
         self.maybe_option("logit_scale", scales)
         self.maybe_option("softcap", (1.5, 30.0, 100.0))
         self.maybe_option("temperature", (0.5, 1.7))
+
+    def language_model_options(self, samples, scales):
+        self.scaling_options(scales)
         self.maybe_option("z_loss", (1e-4, 0.1))
         self.maybe_weight("sample_weight", samples)
         if self.options["reduction"] == "mean":
@@ -192,29 +207,81 @@ class Draw:
             upstream["loss"] = self.pick("upstream", (1.0, 1.0, -0.375, 1024.0))
         return upstream
 
-    def check_head(self):
-        tokens, classes = self.shape(60), self.pick("classes", [self.size(600)])
-        hidden = self.pick("hidden", (1, 7, 16))
+    def learn_scales(self):
+        for name in SCALES:
+            if name in self.options and self.chance(f"learned {name}", 0.3):
+                self.options[name] = learned(self.options[name], self.dtype, self.device)
+
+    def head(self):
+        """Views of the hidden states, the weight and the targets, and the head's own options."""
+        if self.chance("bfloat16 after all", 0.4):  # the one type of our own GEMM
+            self.dtype = torch.bfloat16
+        tokens = self.shape(self.pick("most tokens", (60, 300), (4, 1)))
+        classes = self.pick("classes", [self.size(600)])
+        hidden = self.pick("hidden", (1, 7, 8, 16, 72))
         input, linear_weight, target = head(tokens, classes, self.dtype, self.device, hidden)
-        self.language_model_options(tokens, (0.3, -2.0))
-        self.maybe_weight("weight", (classes,), broadcasts=False)
-        self.maybe_option("label_smoothing", (0.1, 1.0))
-        self.maybe_option("return_stats", [True])
+        if self.dtype.itemsize == 2:
+            self.maybe_option("logits_dtype", (torch.float32, torch.float32, self.dtype))
+        if self.options.get("logits_dtype") == torch.float32:
+            spread = self.pick("deviation", (2, 8, 40)) * hidden**-0.5
+            linear_weight = normal(linear_weight.shape, self.dtype, self.device, spread)
         self.maybe_option("chunk_size", (8, 13))
+        self.maybe_option("max_saved_bytes", (0, 2**40))
         if self.chance("bias", 0.5):
             self.options["linear_bias"] = linear_weight[:, 0].flip(0)
         tensors = {"input": input, "linear_weight": linear_weight, "target": target}
-        views = [self.view(name, tensor) for name, tensor in tensors.items()]
+        return [self.view(name, tensor) for name, tensor in tensors.items()]
+
+    def check_head(self, check, tensors, upstream):
+        head_alone = ["linear_weight", "linear_bias"]
+        frozen = self.pick("frozen", ([], [], ["input"], ["linear_weight"], head_alone))
+        with flashloss.configure(skip_ignored_tokens=self.chance("skip", 0.6)):
+            for _ in range(self.pick("calls", (1, 2))):  # the second may be guessed from the first
+                check(*tensors, upstream, frozen, **self.options)
+
+    def check_linear_cross_entropy(self):
+        input, linear_weight, target = tensors = self.head()
+        self.language_model_options(target.shape, (0.3, -2.0))
+        self.learn_scales()
+        self.maybe_weight("weight", linear_weight.shape[:1], broadcasts=False)
+        self.maybe_option("label_smoothing", (0.1, 1.0))
+        self.maybe_option("return_stats", [True])
         upstream = self.upstream("cross_entropy", input, self.options | {"dim": -1})
-        frozen = self.pick("frozen", ([], [], ["input"], ["linear_weight"]))
-        with flashloss.configure(skip_ignored_tokens=self.chance("skip", 0.5)):
-            check_linear(*views, upstream, frozen, **self.options)
+        if len(upstream) > 1:
+            outputs = [["loss"], ["logprob"], ["loss", "logprob", "lse"], [*upstream]]
+            upstream = {name: upstream[name] for name in self.pick("outputs", outputs)}
+            if "logprob" in upstream and self.chance("one upstream for logprob", 0.3):
+                upstream["logprob"] = -0.375
+        self.check_head(check_linear, tensors, upstream)
+
+    def picks(self, samples, classes):
+        """An index and its upstream gradient, and the options of log-probabilities."""
+        del self.options["reduction"]
+        self.scaling_options((0.3, -2.0))
+        self.learn_scales()
+        index = picks_for(samples, classes, self.pick("picks", (None, 1, 2, 5)), self.device)
+        upstream = normal(index.shape, self.dtype, self.device)
+        return self.view("index", index), 0.5 if self.chance("one upstream", 0.3) else upstream
+
+    def check_linear_log_probs(self):
+        input, linear_weight, target = self.head()
+        index, upstream = self.picks(target.shape, len(linear_weight))
+        self.check_head(check_linear_log_probs, (input, linear_weight, index), upstream)
+
+    def check_log_probs(self):
+        classes = self.classes()
+        samples = self.shape(max(3, USUAL_ELEMENTS // classes))
+        dim = self.options["dim"] = self.pick("dim", range(len(samples) + 1))
+        x = normal((*samples[:dim], classes, *samples[dim:]), self.dtype, self.device)
+        check_log_probs(self.view("input", x), *self.picks(samples, classes), **self.options)
 
     def check(self):
-        losses = ("cross_entropy", "linear_cross_entropy", "nll_loss", *POINTWISE_LOSSES)
-        loss = self.pick("loss", losses, (10, 1.5, 1.5, *[1.5] * len(POINTWISE_LOSSES)))
-        if loss == "linear_cross_entropy":
-            return self.check_head()
+        direct_only = {"linear_cross_entropy": 3, "linear_log_probs": 1, "log_probs": 1}
+        shares = {"cross_entropy": 10, "nll_loss": 1.5} | dict.fromkeys(POINTWISE_LOSSES, 1.5)
+        shares |= direct_only
+        loss = self.pick("loss", [*shares], [*shares.values()])
+        if loss in direct_only:
+            return getattr(self, f"check_{loss}")()
         routes = routes_to(loss)
         route = self.pick("route", routes, (3, 2)[: len(routes)])
         x, target = (self.pointwise if loss in POINTWISE_LOSSES else self.over_classes)(loss, route)

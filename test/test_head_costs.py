@@ -97,7 +97,10 @@ def test_gemms_of_log_probs(device, dtype, picks, options, expected):
 
 
 def test_the_setting_decides_unless_the_call_does(device):
-    tensors, upstream = mostly_ignored(torch.bfloat16, device), normal(TOKENS, torch.float32, device)
+    tensors, upstream = (
+        mostly_ignored(torch.bfloat16, device),
+        normal(TOKENS, torch.float32, device),
+    )
     with flashloss.configure(max_saved_bytes=PLENTY):
         assert gemms(tensors, upstream, chunk_size=CHUNK, **UNREDUCED) == 3
         assert gemms(tensors, upstream, chunk_size=CHUNK, max_saved_bytes=0, **UNREDUCED) == 4
@@ -125,9 +128,16 @@ def test_one_upstream_for_all_tokens_is_guessed(device, dtype, output):
 def test_no_result_depends_on_the_guess(device, dtype, output, reduction):
     tensors = random_head(70, 333, dtype, device, 24)
     options = {"reduction": reduction, "return_stats": True, "chunk_size": 32, "z_loss": 0.01}
-    options |= {"linear_bias": normal(333, dtype, device), "sample_weight": uniform(70, dtype, device)}
+    options |= {
+        "linear_bias": normal(333, dtype, device),
+        "sample_weight": uniform(70, dtype, device),
+    }
     other = {"logprob" if output == "loss" else "loss": 0.3}
-    upstreams = {"same": {output: 0.3}, "other": other, "varied": {"logprob": normal(70, dtype, device)}}
+    upstreams = {
+        "same": {output: 0.3},
+        "other": other,
+        "varied": {"logprob": normal(70, dtype, device)},
+    }
     first = {}
     for name in ["varied", "varied", "same", "same", "same", "varied", "other", "other", "same"]:
         result = run_linear(*tensors, upstreams[name], **options)

@@ -37,7 +37,6 @@ CLASSES = (1, 191, 192, 193, 385)
 HIDDEN = (8, 56, 64, 72, 520)
 
 
-
 def check_each_output(tensors, **options):
     """A pass that writes exponentials, one that writes logits, and one that writes nothing."""
     __tracebackhide__ = True
@@ -219,7 +218,10 @@ def test_a_token_has_the_same_bits_in_any_batch_and_mode(cuda, function, options
 
 
 def test_every_run_has_the_same_bits(cuda):
-    tensors, upstream = random_head(1500, 20001, BF16, cuda, 328), {"logprob": normal(1500, BF16, cuda)}
+    tensors, upstream = (
+        random_head(1500, 20001, BF16, cuda, 328),
+        {"logprob": normal(1500, BF16, cuda)},
+    )
     first = run_linear(*tensors, upstream, **STATS)
     for _ in range(20):
         assert_same_bits(run_linear(*tensors, upstream, **STATS), first)

@@ -62,7 +62,10 @@ def test_options(device, check, dtype, picks, options):
 @pytest.mark.parametrize("softcap", [None, 4.0])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=dtype_name)
 def test_learned_scales(device, check, dtype, picks, softcap):
-    scales = {"logit_scale": learned(1.5, dtype, device), "temperature": learned(0.7, dtype, device)}
+    scales = {
+        "logit_scale": learned(1.5, dtype, device),
+        "temperature": learned(0.7, dtype, device),
+    }
     x, index = normal((13, 333), dtype, device), picks_for((13,), 333, picks, device)
     check(x, index, softcap=softcap, **scales)
 
@@ -70,7 +73,15 @@ def test_learned_scales(device, check, dtype, picks, softcap):
 @one_or_more_picks
 @pytest.mark.parametrize(
     ("shape", "dim"),
-    [((9,), 0), ((9,), -1), ((9, 5), 0), ((2, 9, 5), 1), ((2, 5, 9), -1), ((9, 2, 3, 4), -4), ((0, 9), 1)],
+    [
+        ((9,), 0),
+        ((9,), -1),
+        ((9, 5), 0),
+        ((2, 9, 5), 1),
+        ((2, 5, 9), -1),
+        ((9, 2, 3, 4), -4),
+        ((0, 9), 1),
+    ],
     ids=str,
 )
 def test_any_dimension_holds_the_classes(device, shape, dim, picks):
@@ -159,7 +170,9 @@ def test_garbage_where_no_pick_counts(device, dtype, picks):
     upstream = normal(index.shape, dtype, device)
     expected = check_log_probs(x, index, upstream)
     leaf = x.requires_grad_()
-    flashloss.log_probs(leaf, index).backward(upstream.masked_fill(index < 0, nan).to(expected["loss"]))
+    flashloss.log_probs(leaf, index).backward(
+        upstream.masked_fill(index < 0, nan).to(expected["loss"])
+    )
     assert_same_bits(leaf.grad, expected["grad_input"])
 
 
@@ -243,11 +256,18 @@ def test_graph_replay_with_other_picks(cuda, picks):
 
     def step():
         values = flashloss.log_probs(logits, index)
-        direct = {"loss": values.detach(), "grad_input": torch.autograd.grad(values, logits, upstream)[0]}
-        return direct, run_linear(input, linear_weight, index, upstream, function=flashloss.linear_log_probs)
+        direct = {
+            "loss": values.detach(),
+            "grad_input": torch.autograd.grad(values, logits, upstream)[0],
+        }
+        return direct, run_linear(
+            input, linear_weight, index, upstream, function=flashloss.linear_log_probs
+        )
 
     graph, (direct, fused) = capture(step)
     index.random_(-20, 203)
     graph.replay()
     assert_all_close(direct, reference.log_probs(logits, index, {"loss": upstream}))
-    assert_all_close(fused, reference.linear_log_probs(input, linear_weight, index, {"loss": upstream}))
+    assert_all_close(
+        fused, reference.linear_log_probs(input, linear_weight, index, {"loss": upstream})
+    )

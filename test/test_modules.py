@@ -13,12 +13,14 @@ import torch
 import flashloss
 import reference
 from comparison import assert_all_close, assert_same_bits
-from problems import all_options, labels_for, normal, uniform
+from problems import all_options, labels_for, normal, picks_for, uniform
 from routes import differentiate
 
 MODULES = {
     "cross_entropy": flashloss.nn.CrossEntropyLoss,
     "linear_cross_entropy": flashloss.nn.LinearCrossEntropyLoss,
+    "log_probs": flashloss.nn.LogProbs,
+    "linear_log_probs": flashloss.nn.LinearLogProbs,
     "nll_loss": flashloss.nn.NLLLoss,
     "binary_cross_entropy": flashloss.nn.BCELoss,
     "binary_cross_entropy_with_logits": flashloss.nn.BCEWithLogitsLoss,
@@ -34,12 +36,15 @@ def problem(loss, device, rows=6):
     weighted = {"weight": uniform(11, torch.float32, device), "reduction": "sum"}
     every = all_options(logits) | {"ignore_index": 3, "normalizer": 7, "return_stats": True}
     head = normal((11, 11), torch.float32, device, spread=0.3)
+    scaling = {name: every[name] for name in ("logit_scale", "softcap", "temperature")}
+    chunks = {"linear_bias": head[0].clone(), "chunk_size": 4, "max_saved_bytes": 0}
+    chunks["logits_dtype"] = torch.float32
+    picks = picks_for((rows,), 11, 3, device)
     return {
+        "log_probs": ((logits.T, picks), scaling | {"dim": 0}),
+        "linear_log_probs": ((logits, head, picks), scaling | chunks),
         "cross_entropy": ((logits.T, labels), every | {"dim": 0, "inplace_backward": True}),
-        "linear_cross_entropy": (
-            (logits, head, labels),
-            every | {"linear_bias": head[0].clone(), "chunk_size": 4},
-        ),
+        "linear_cross_entropy": ((logits, head, labels), every | chunks),
         "nll_loss": ((logits, labels), weighted | {"ignore_index": 3}),
         "binary_cross_entropy": ((logits.sigmoid(), probabilities), weighted),
         "binary_cross_entropy_with_logits": (

@@ -7,7 +7,16 @@ import torch.nn.functional as F
 
 import reference
 from comparison import assert_all_close, assert_close, assert_same_bits
-from problems import all_options, every_reduction, labels_for, normal, picks_for, probabilities_for, random_head, uniform
+from problems import (
+    all_options,
+    every_reduction,
+    labels_for,
+    normal,
+    picks_for,
+    probabilities_for,
+    random_head,
+    uniform,
+)
 
 
 def assert_matches_autograd(expected, outputs, upstream, **leaves):

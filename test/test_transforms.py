@@ -9,19 +9,15 @@ from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.utils._pytree import tree_leaves, tree_map
 
 import flashloss
+from problems import picks_for
 from stock import assert_agree, copied, upstream_for
 
 ops = torch.ops.flashloss
 
 # No two sizes are equal, or dynamic shapes would take them for one.
-BATCH, STEPS, HIDDEN, CLASSES = 4, 3, 5, 7
-OPTIONS = {
-    "label_smoothing": 0.1,
-    "logit_scale": 0.5,
-    "softcap": 3.0,
-    "temperature": 0.7,
-    "z_loss": 0.01,
-}
+BATCH, STEPS, HIDDEN, CLASSES, PICKS = 4, 3, 8, 7, 6
+SCALING = {"logit_scale": 0.5, "softcap": 3.0, "temperature": 0.7}
+OPTIONS = SCALING | {"label_smoothing": 0.1, "z_loss": 0.01}
 STATS = {"return_stats": True}
 WEIGHTS = "weight sample_weight normalizer"
 LEARNED_WEIGHTS = "weight=learned_weight sample_weight=learned_samples normalizer=learned_total"
@@ -64,6 +60,19 @@ CASES = {
         OPTIONS | STATS | {"reduction": "none"},
     ),
     "linear_learned_weights": ("linear_cross_entropy", f"{HEAD} {LEARNED_WEIGHTS}", {}),
+    "linear_recomputed": (
+        "linear_cross_entropy",
+        HEAD,
+        {"reduction": "none", "max_saved_bytes": 0},
+    ),
+    "log_probs": ("log_probs", "input=spatial index=labels", SCALING | {"dim": 1}),
+    "log_probs_picks": ("log_probs", "input=logits index=picks", SCALING),
+    "linear_log_probs": ("linear_log_probs", "input=hidden linear_weight index=labels", {}),
+    "linear_log_probs_picks": (
+        "linear_log_probs",
+        "input=hidden linear_weight index=picks linear_bias",
+        SCALING | {"chunk_size": 5},
+    ),
     "nll": ("nll_loss", "input=rows target=row_labels", {}),
     "nll_spatial": ("nll_loss", "input=spatial target=labels weight", {"reduction": "none"}),
     "nll_learned_weight": ("nll_loss", "input=rows target=row_labels weight=learned_weight", {}),
@@ -87,6 +96,8 @@ EACH_OP = [
     "cross_entropy_stats",
     "linear_options",
     "linear_stats",
+    "log_probs_picks",
+    "linear_log_probs_picks",
     "nll_spatial",
     "bce",
     "bce_with_logits",
@@ -99,6 +110,7 @@ def draw(batch):
     labels[1] = -100
     constants = {
         "labels": labels,
+        "picks": picks_for((batch, STEPS), CLASSES, PICKS, "cpu"),
         "row_labels": labels[:, 0].clone(),
         "flags": torch.rand(batch, STEPS, CLASSES) < 0.5,
         "signs": torch.randn(batch, STEPS, CLASSES).sign(),
@@ -186,7 +198,8 @@ def test_opcheck(device, case):
     arguments = tensors_of(case, device, torch.float32) | options
     if arguments.pop("return_stats", False):
         name += "_with_stats"
-    args = [arguments.pop(key) for key in ("input", "linear_weight", "target") if key in arguments]
+    positional = "input", "linear_weight", "target", "index"
+    args = [arguments.pop(key) for key in positional if key in arguments]
     torch.library.opcheck(getattr(ops, name).default, tuple(args), arguments)
 
 
@@ -269,6 +282,8 @@ def test_compiled_autograd_tells_options_apart(device, compiler):
 def test_vmap(device, case, mapped):
     problems = [tensors_of(case, device) for _ in range(2)]
     shared = {name: t for name, t in problems[0].items() if mapped not in (name, "everything")}
+    if mapped == "target":
+        shared.pop("index", None)
     if "partial_lse" in shared and mapped == "input":
         del shared["partial_lse"]
     names = [name for name in problems[0] if name not in shared]

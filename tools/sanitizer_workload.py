@@ -6,6 +6,7 @@ under the sanitizer.
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -115,6 +116,59 @@ def linear(dtype: torch.dtype) -> None:
     read(*torch.autograd.grad(loss, (hidden, weight), random((), loss.dtype)))
 
 
+def head_step(
+    function: Callable[..., Any], dtype: torch.dtype, shape: tuple[int, int, int], **options: Any
+) -> None:
+    """`shape` is tokens, classes and hidden size. The options of the step itself are taken out."""
+    tokens, classes, hidden = shape
+    output, picks = options.pop("output", None), options.pop("picks", None)
+    target = labels(tokens, classes)
+    if picks:
+        target = torch.randint(-1, classes, (tokens, picks)).to(DEVICE)
+    # Wide enough that some rows outgrow the shift that they take from their target.
+    input = (torch.randn(tokens, hidden) * 10).to(dtype).to(DEVICE)
+    operands = [input, random((classes, hidden), dtype), random((classes,), dtype)]
+    leaves = [tensor.requires_grad_() for tensor in operands[: options.pop("gradients", 3)]]
+    result = function(*operands[:2], target, linear_bias=operands[2], **options)
+    read(*([result] if isinstance(result, Tensor) else result))
+    if leaves:
+        value = getattr(result, output) if output else result
+        read(*torch.autograd.grad(value, leaves, random(value.shape, value.dtype)))
+
+
+def heads(dtype: torch.dtype) -> None:
+    """In bfloat16 on Hopper these reach our own GEMM: two tiles each way, and a part of a pack."""
+    shape = (130, 197, 72) if dtype == torch.bfloat16 else (5, 9, 8)
+    loss = partial(head_step, flashloss.linear_cross_entropy, dtype, shape)
+    for softcap in (None, 64.0):
+        loss(softcap=softcap)
+        loss(softcap=softcap, return_stats=True, output="logprob")
+    loss(gradients=0)
+    loss(reduction="none", gradients=1, chunk_size=shape[0] - 3)
+    loss(reduction="none", max_saved_bytes=0, label_smoothing=0.1)
+    loss(
+        return_stats=True,
+        output="entropy",
+        logits_dtype=torch.float32 if dtype.itemsize == 2 else None,
+    )
+    for gradients in (1, 3):
+        head_step(
+            flashloss.linear_log_probs,
+            dtype,
+            shape,
+            picks=3,
+            gradients=gradients,
+            chunk_size=shape[0] - 3,
+        )
+    index = torch.tensor([[0, 32, 32], [-1, -1, -1], [5, -1, 7]]).to(DEVICE)
+    step(flashloss.log_probs, random((3, 33), dtype), index, softcap=9.0)
+
+
+def a_ring_that_goes_round() -> None:
+    """Enough tiles that a block of our own GEMM gets one for each of its groups, and then more."""
+    head_step(flashloss.linear_cross_entropy, torch.bfloat16, (3, 192 * 200, 136), gradients=1)
+
+
 def nll(dtype: torch.dtype) -> None:
     for layout in ("contiguous", "transposed"):
         step(flashloss.nll_loss, matrix(301, 35, layout, dtype), labels(301, 35))
@@ -137,9 +191,10 @@ def pointwise(dtype: torch.dtype) -> None:
 def main() -> None:
     torch.manual_seed(0)
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-        for family in (cross_entropy, linear, nll, pointwise):
+        for family in (cross_entropy, linear, heads, nll, pointwise):
             family(dtype)
     the_rest_of_cross_entropy()
+    a_ring_that_goes_round()
     print("workload finished")
 
 

@@ -1,0 +1,172 @@
+"""A head whose classes are split between ranks, as in Megatron and torchtitan."""
+
+from typing import Any, Literal, overload
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from typing_extensions import Unpack
+
+from .._arguments import operator_options, require_tensors
+from .._functional import CrossEntropyStats, LinearOptions
+from . import _shards
+from ._shards import replicated, shared
+
+
+class _HeadOptions(LinearOptions, _shards.ShardOptions, total=False):
+    pass
+
+
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    weight_shard: Tensor,
+    target: Tensor,
+    *,
+    return_stats: Literal[False] = ...,
+    **options: Unpack[_HeadOptions],
+) -> Tensor: ...
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    weight_shard: Tensor,
+    target: Tensor,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[_HeadOptions],
+) -> CrossEntropyStats: ...
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    weight_shard: Tensor,
+    target: Tensor,
+    *,
+    return_stats: bool,
+    **options: Unpack[_HeadOptions],
+) -> Tensor | CrossEntropyStats: ...
+def linear_cross_entropy(
+    input: Tensor,
+    weight_shard: Tensor,
+    target: Tensor,
+    *,
+    group: dist.ProcessGroup | None = None,
+    vocab_start: int | None = None,
+    total_classes: int | None = None,
+    linear_bias: Tensor | None = None,
+    chunk_size: int | None = None,
+    weight: Tensor | None = None,
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    logit_scale: Tensor | float = 1.0,
+    softcap: float | None = None,
+    temperature: Tensor | float = 1.0,
+    z_loss: float = 0.0,
+    sample_weight: Tensor | None = None,
+    normalizer: Tensor | float | None = None,
+    logits_dtype: torch.dtype | None = None,
+    max_saved_bytes: int | None = None,
+    return_stats: bool = False,
+) -> Tensor | CrossEntropyStats:
+    """`flashloss.linear_cross_entropy` of a weight whose rows are split between ranks.
+
+    Every rank passes the same hidden states, targets and options, and gets the same result as a
+    plain tensor. The backward sums the gradient of `input` over the ranks, so nothing else may.
+    Class and sample weights get no gradients, and there are no second ones.
+    Arguments not listed are as in `flashloss.linear_cross_entropy`.
+
+    Args:
+        input: Shape (*tokens, hidden). A DTensor that the vocabulary's ranks share by its tokens,
+            as in sequence parallelism, is gathered.
+        weight_shard: This rank's consecutive rows of the weight, however many or few. Or a DTensor
+            that is `Shard(0)`, which takes the place of `group` and `vocab_start`.
+        target: Indices into the whole vocabulary.
+        group: The ranks that share the vocabulary. None means all.
+        vocab_start: This rank's first class. None means where `torch.chunk` would put it, or for
+            padded shards of one width, the rank times that width.
+        total_classes: The size of the vocabulary. Rows beyond it are padding: they get no
+            probability, and a gradient of zero. None means that there is no padding, and that
+            plain shards are equally wide.
+        linear_bias: Split like the weight.
+        weight: Class weights for the whole vocabulary.
+    """
+    require_tensors(input=input, weight_shard=weight_shard, target=target)
+    if weight_shard.ndim != 2:
+        shape = tuple(weight_shard.shape)
+        raise ValueError(f"weight_shard must have shape (classes, hidden), but has {shape}")
+    if _shards.is_dtensor(weight_shard):
+        if not (group is None and vocab_start is None):
+            raise ValueError("a DTensor sets group and vocab_start: leave them out")
+        input, group, vocab_start, total_classes = _from_mesh(input, weight_shard, total_classes)
+    bias = _shards.sharded("linear_bias", linear_bias, "weight_shard", weight_shard)
+    rows = _shards.sharded("weight_shard", weight_shard, "weight_shard", weight_shard)
+
+    rank, world_size = _shards.rank_and_size(group)
+    width = rows.shape[0]
+    if total_classes is None:
+        total_classes = width * world_size
+    if vocab_start is None:
+        vocab_start = rank * max(width, _shards.chunk_width(total_classes, world_size))
+    start, end = min(vocab_start, total_classes), min(vocab_start + width, total_classes)
+    if end - start < width:
+        rows, bias = _without_padding(rows, bias, end - start)
+
+    hidden = shared("input", input, group)
+    options = operator_options(
+        hidden,
+        ignore_index,
+        reduction,
+        label_smoothing,
+        shared("logit_scale", logit_scale, group),
+        softcap,
+        shared("temperature", temperature, group),
+        z_loss,
+        replicated("sample_weight", sample_weight),
+        replicated("normalizer", normalizer),
+    )
+    target, weight = replicated("target", target), replicated("weight", weight)
+    # Only for its check: the operator exchanges the rows' summaries itself.
+    _shards.gather(hidden.new_empty(0, dtype=torch.float64), start, end, total_classes, group)
+    results = torch.ops.flashloss._sharded_linear_cross_entropy.default(
+        hidden,
+        rows,
+        target,
+        linear_bias=bias,
+        chunk_size=chunk_size,
+        weight=weight,
+        **options,
+        logits_dtype=logits_dtype,
+        max_saved_bytes=max_saved_bytes,
+        first_class=start,
+        total_classes=total_classes,
+        rank=rank,
+        world_size=world_size,
+        group_name=(group or dist.distributed_c10d._get_default_group()).group_name,
+        stats=return_stats,
+    )
+    return CrossEntropyStats(*results) if return_stats else results[0]
+
+
+def _from_mesh(
+    input: Any, weight: Any, total_classes: int | None
+) -> tuple[Tensor, dist.ProcessGroup, int, int]:
+    """The hidden states of all the vocabulary's ranks, their group, and this rank's bounds."""
+    from torch.distributed.tensor import Replicate
+
+    mesh, axis, rows = (
+        weight.device_mesh,
+        _shards.class_axis("weight_shard", weight, 0),
+        len(weight),
+    )
+    if _shards.is_dtensor(input) and input.device_mesh == mesh:
+        placements = [Replicate() if i == axis else p for i, p in enumerate(input.placements)]
+        input = input.redistribute(placements=placements)
+    start = mesh.get_local_rank(axis) * _shards.chunk_width(rows, mesh.size(axis))
+    return input, mesh.get_group(axis), start, rows if total_classes is None else total_classes
+
+
+def _without_padding(rows: Tensor, bias: Tensor | None, classes: int) -> tuple[Tensor, Any]:
+    if bias is not None and bias.shape != rows.shape[:1]:
+        shape = tuple(bias.shape)
+        raise ValueError(f"linear_bias must have shape ({len(rows)},), but has {shape}")
+    return rows[:classes], None if bias is None else bias[:classes]
