@@ -188,6 +188,14 @@ def check_linear(input, linear_weight, target, upstream=None, frozen=(), **optio
     return result
 
 
+def assert_gradient_value(got, expected):
+    """Compares a head's gradient, which its GEMMs' operands have rounded, with exact numbers."""
+    __tracebackhide__ = True
+    expected = torch.as_tensor(expected, dtype=torch.float64, device=got.device).expand(got.shape)
+    rtol, atol = max(1.5 * torch.finfo(got.dtype).eps, 1e-5), 1e-6 * expected.abs().max().item()
+    torch.testing.assert_close(got.double(), expected, rtol=rtol, atol=atol)
+
+
 def check_log_probs(input, index, upstream=None, **options):
     __tracebackhide__ = True
     upstream = normal(index.shape, input.dtype, input.device) if upstream is None else upstream

@@ -20,7 +20,7 @@ from problems import (
     normal,
     uniform,
 )
-from routes import WAYS, by_name, run_linear
+from routes import WAYS, assert_gradient_value, by_name, run_linear
 
 ROWS, CLASSES = 27, 389  # two chunks, and three tiles of our own GEMM
 
@@ -67,7 +67,7 @@ def check_values(logits, target, loss, gradient, bias=None, **options):
     for result in check_rows(logits, target, bias, **options)[:2]:
         assert_value(result["loss"], loss, name="loss")
         if gradient is not None:
-            assert_value(result["grad_linear_weight"].T[: len(logits)], gradient, name="gradient")
+            assert_gradient_value(result["grad_linear_weight"].T[: len(logits)], gradient)
 
 
 def random_rows(dtype, device):
@@ -99,7 +99,7 @@ def test_count_of_samples_is_wide(device, dtype, weighted):
     weight = input.new_full((2,), 3) if weighted else None
     result = run_linear(input, input.new_zeros(2, 8), first_class(input), weight=weight)
     assert_value(result["loss"], log(2))
-    assert_value(result["grad_linear_weight"], [[-0.5], [0.5]])
+    assert_gradient_value(result["grad_linear_weight"], [[-0.5], [0.5]])
 
 
 def test_loss_scale_rescues_small_gradients(device):
@@ -117,7 +117,7 @@ def test_common_offset(device, dtype, offset, through):
     for options in ({}, {"reduction": "none"}, {"reduction": "none", "max_saved_bytes": 0}):
         result = run_linear(*head_giving(x), first_class(x), linear_bias=bias, **options)
         assert_value(result["loss"], log(3))
-        assert_value(result["grad_linear_weight"][:, 0], [-2 / 3, 1 / 3, 1 / 3])
+        assert_gradient_value(result["grad_linear_weight"][:, 0], [-2 / 3, 1 / 3, 1 / 3])
 
 
 @every_dtype

@@ -7,9 +7,9 @@ import torch
 
 import flashloss
 import reference
-from comparison import assert_close, assert_value
+from comparison import assert_close, assert_same_bits, assert_value
 from problems import every_dtype, every_narrow_dtype, every_reduction, head
-from routes import check_linear, every_way, run_linear
+from routes import assert_gradient_value, check_linear, every_way, run_linear
 
 
 @every_dtype
@@ -44,9 +44,9 @@ def test_a_target_far_below_the_maximum(device, dtype, way, reduction):
     upstream = 1.0 if reduction == "mean" else 1 / 130
     result = check_linear(input, linear_weight, target, upstream, reduction=reduction, **way)
     assert_value(result["loss"], 256)
-    assert_value(result["grad_input"], 4 / 130)
+    assert_gradient_value(result["grad_input"], 4 / 130)
     if "frozen" not in way:
-        assert_value(result["grad_linear_weight"], gradient)
+        assert_gradient_value(result["grad_linear_weight"], gradient)
 
 
 @every_narrow_dtype
@@ -76,6 +76,20 @@ def test_all_ignored(device, dtype, reduction, loss, skip):
     assert_value(result.pop("loss"), loss)
     for name, gradient in result.items():
         assert_value(gradient, 0, name=name)
+
+
+@every_way
+@pytest.mark.parametrize("return_stats", [False, True])
+@pytest.mark.parametrize("skip", [True, False])
+def test_garbage_in_the_upstream_of_an_ignored_token(device, way, return_stats, skip):
+    """As a division by the count of a sequence's tokens leaves it, if there are none."""
+    flashloss.configure(skip_ignored_tokens=skip)
+    tensors = head(37, 101, torch.bfloat16, device)
+    options = way | {"reduction": "none", "return_stats": return_stats}
+    upstream = torch.rand(37, device=device)
+    expected = check_linear(*tensors, upstream, **options)
+    upstream[tensors[2] == -100] = nan
+    assert_same_bits(run_linear(*tensors, upstream, **options), expected)
 
 
 @every_narrow_dtype

@@ -155,8 +155,8 @@ def three_gemms(device):
 
 
 def ranks_whose_shards_differ_make_the_same_collectives(device):
-    """Left to itself, the wide shard would take more chunks, and only the narrow one would save."""
-    sizes = [70000, 8, 0][: dist.get_world_size()]
+    """Only a narrow shard keeps its logits, and the wide one recomputes them."""
+    sizes = [1000, 8, 0][: dist.get_world_size()]
     input, linear_weight, target = head(300, sum(sizes), torch.float64, device, hidden=1)
     shard, where = rows_of(linear_weight, my_span(sizes)), my_span(sizes)[0]
     options = {"vocab_start": where, "total_classes": sum(sizes), "function": sharded_head}

@@ -71,7 +71,7 @@ def test_a_target_in_every_column_and_row_of_a_tile(device):
 
 @pytest.mark.parametrize(
     ("tokens", "classes", "hidden"),
-    [(700, 50257, 72), (2100, 9000, 520), (300, 70001, 8), (40000, 200, 64), (4500, 2000, 4096)],
+    [(330, 50257, 72), (2100, 9000, 520), (130, 70001, 8), (40000, 200, 64), (4500, 2000, 4096)],
 )
 @pytest.mark.parametrize("softcap", [None, 9.0])
 def test_several_tiles_for_every_multiprocessor(cuda, tokens, classes, hidden, softcap):

@@ -22,7 +22,14 @@ from problems import (
     picks_for,
     random_head,
 )
-from routes import capture, check_linear_log_probs, check_log_probs, every_way, run_linear
+from routes import (
+    assert_gradient_value,
+    capture,
+    check_linear_log_probs,
+    check_log_probs,
+    every_way,
+    run_linear,
+)
 
 SCALING = {"logit_scale": -1.5, "softcap": 12.0, "temperature": 0.8}
 one_or_more_picks = pytest.mark.parametrize("picks", [None, 1, 5])
@@ -159,7 +166,7 @@ def test_negative_and_repeated_indices(device, check, dtype):
     index = torch.tensor([[2, -1, 2], [-7, -100, -(2**40)]], device=device)
     result = check(x, index, x.new_tensor([[1, 100, 3], [5, 6, 7]]))
     assert_value(result["loss"], [[-log(4), 0, -log(4)], [0, 0, 0]])
-    assert_value(result["grad_input"], [[-1, -1, 3, -1], [0, 0, 0, 0]])
+    assert_gradient_value(result["grad_input"], [[-1, -1, 3, -1], [0, 0, 0, 0]])
 
 
 @one_or_more_picks
@@ -185,7 +192,7 @@ def test_upstreams_that_sum_to_zero(device, check, dtype):
     gradient = torch.zeros(3, 200)
     gradient[0, 5], gradient[0, 199] = 2, -2
     result = check(x, index, x.new_tensor([[2, -2], [1, -1], [0, 0]]))
-    assert_value(result["grad_input"], gradient)
+    assert_gradient_value(result["grad_input"], gradient)
 
 
 @every_way
@@ -205,7 +212,7 @@ def test_confident_token(device, check, dtype, index):
     doubt = 1 / (1 + exp(12))
     result = check(x, index, (index == 0) * 1024.0)
     assert_value(result["loss"][index == 0], -log1p(exp(-12)))
-    assert_value(result["grad_input"], [1024 * doubt, -1024 * doubt])
+    assert_gradient_value(result["grad_input"], [1024 * doubt, -1024 * doubt])
 
 
 @both_functions
@@ -223,7 +230,7 @@ def test_masked_classes(device, check, dtype):
     x = torch.tensor([[-inf, 0, 0]] * 2, dtype=dtype, device=device)
     result = check(x, torch.tensor([[0, 1], [-1, 2]], device=device), 1.0)
     assert_value(result["loss"], [[-inf, -log(2)], [0, -log(2)]])
-    assert_value(result["grad_input"], [[1, 0, -1], [0, -0.5, 0.5]])
+    assert_gradient_value(result["grad_input"], [[1, 0, -1], [0, -0.5, 0.5]])
 
 
 @pytest.mark.parametrize("picks", [None, 3])
