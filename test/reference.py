@@ -268,7 +268,7 @@ def linear_cross_entropy(
     """The logits' gradient may be rounded once to the type of `input`, and so may the logits.
 
     With `logits_dtype=torch.float32` they may not. With `exact_logits`, each is a single term, so
-    the GEMM may make no error at all.
+    the GEMM may make no error at all, and the rest is judged as `cross_entropy` is.
     """
     hidden, matrix = wide(input), wide(linear_weight)
     bias = wide(linear_bias, matrix.new_zeros(len(matrix)))
@@ -284,7 +284,8 @@ def linear_cross_entropy(
     if logits_dtype != torch.float32 or input.dtype == arithmetic:
         rounding = torch.where(logits.to(input.dtype) == logits, 0, logits.abs() + bias_size)
         slack = slack + rounding * (narrow.eps / epsilon / 2)
-    slack = None if exact_logits else slack
+    if exact_logits:
+        logits, slack = logits.to(input.dtype), None
     result = cross_entropy(logits, target, upstream, dim=-1, input_slack=slack, **options)
 
     gradient = result["grad_input"]

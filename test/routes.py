@@ -192,7 +192,11 @@ def assert_gradient_value(got, expected):
     """Compares a head's gradient, which its GEMMs' operands have rounded, with exact numbers."""
     __tracebackhide__ = True
     expected = torch.as_tensor(expected, dtype=torch.float64, device=got.device).expand(got.shape)
-    rtol, atol = max(1.5 * torch.finfo(got.dtype).eps, 1e-5), 1e-6 * expected.abs().max().item()
+    info = torch.finfo(got.dtype)
+    rtol, atol = (
+        max(1.5 * info.eps, 1e-5),
+        1e-6 * expected.abs().max().item() + info.tiny * info.eps,
+    )
     torch.testing.assert_close(got.double(), expected, rtol=rtol, atol=atol)
 
 

@@ -6,8 +6,8 @@ from torch.utils.checkpoint import checkpoint
 
 import flashloss
 from forms import differentiable_outputs
+from gemms import multiplications
 from problems import every_reduction, head
-from test_linear_cross_entropy import multiplications
 
 
 @every_reduction

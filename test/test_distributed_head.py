@@ -275,7 +275,7 @@ def other_derivatives_are_refused(device):
     with pytest.raises(RuntimeError, match="no double backward"):
         (gradient,) = torch.autograd.grad(loss, input, create_graph=True)
         gradient.square().sum().backward()
-    with pytest.raises(RuntimeError, match="gradients of weights"):
+    with pytest.raises(RuntimeError, match="none for class or sample weights"):
         sharded_head(input, shard, target, sample_weight=input[:, 0].abs()).backward()
 
 

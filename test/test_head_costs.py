@@ -128,6 +128,7 @@ def test_one_upstream_for_all_tokens_is_guessed(device, dtype, output):
 def test_no_result_depends_on_the_guess(device, dtype, output, reduction):
     tensors = random_head(70, 333, dtype, device, 24)
     options = {"reduction": reduction, "return_stats": True, "chunk_size": 32, "z_loss": 0.01}
+    options["logits_dtype"] = torch.float32  # or rounding would make ties for the argmax
     options |= {
         "linear_bias": normal(333, dtype, device),
         "sample_weight": uniform(70, dtype, device),

@@ -221,7 +221,7 @@ def test_picks_far_below_the_maximum(device, check, dtype):
     x = torch.zeros(2, 1000, dtype=dtype, device=device)
     x[:, 700] = 256
     result = check(x, torch.tensor([[0, 700], [700, 999]], device=device), 1.0)
-    assert_value(result["loss"], [[-256, 0], [0, -256]])
+    assert_value(result["loss"], [[-256, -999 * exp(-256)], [-999 * exp(-256), -256]], digits=12)
 
 
 @both_functions
@@ -258,14 +258,15 @@ def test_repeated_picks_give_the_same_bits_in_every_run(device, dtype):
 @pytest.mark.parametrize("picks", [None, 3])
 def test_graph_replay_with_other_picks(cuda, picks):
     input, linear_weight, _ = head(50, 203, torch.bfloat16, cuda)
-    logits, index = (input @ linear_weight.T).requires_grad_(), picks_for((50,), 203, picks, cuda)
+    logits, index = input @ linear_weight.T, picks_for((50,), 203, picks, cuda)
     upstream = normal(index.shape, torch.float32, cuda)
 
     def step():
-        values = flashloss.log_probs(logits, index)
+        leaf = logits.detach().requires_grad_()
+        values = flashloss.log_probs(leaf, index)
         direct = {
             "loss": values.detach(),
-            "grad_input": torch.autograd.grad(values, logits, upstream)[0],
+            "grad_input": torch.autograd.grad(values, leaf, upstream)[0],
         }
         return direct, run_linear(
             input, linear_weight, index, upstream, function=flashloss.linear_log_probs
