@@ -76,6 +76,8 @@ def test_function_and_module_take_the_operators_arguments(loss):
     function, module = parameters_of(getattr(flashloss, loss)), MODULES[loss]
     assert parameters_of(module) | parameters_of(module.forward) == function
     function.pop("return_stats", None)
+    if "logit_scale" in function:  # the operator takes a tensor under another name than a number
+        function |= {"learned_scale": None, "learned_temperature": None}
     assert function == {
         argument.name: argument.default_value
         if argument.has_default_value()
