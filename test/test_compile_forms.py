@@ -149,6 +149,13 @@ def weight_written_through_data(h, w, b, t):
     return flat(logits.float(), t)
 
 
+def weight_averaged_after_the_loss(h, w, b, t):
+    own = w.detach().clone()
+    loss = flat(F.linear(h.detach(), own).float(), t)
+    torch._foreach_mul_([own], 0.5)
+    return loss, own
+
+
 def checkpointed(h, w, b, t):
     return checkpoint(lambda h, w: flat(F.linear(h, w).float(), t), h, w, use_reentrant=False)
 
@@ -181,6 +188,7 @@ SERVED = {
     labels_reused: "head",
     weight_written_before_the_loss: "",
     weight_written_through_data: "",
+    weight_averaged_after_the_loss: "head",
     checkpointed: "",
     after_a_checkpoint: "lifted head",
 }

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 import flashloss
 from compiling import (
@@ -171,6 +172,18 @@ def test_autocast(device, override, compiler, scope):
     assert outcomes() == (1, {}) and "flashloss" not in compiler
 
 
+def test_logits_from_outside_that_were_written_to(device, override, compiler):
+    def loss(logits, t):
+        return F.cross_entropy(logits.flatten(0, 1).float(), t.flatten(0, 1), reduction="sum")
+
+    def around(loss):
+        return lambda h, w, b, t: loss(F.linear(h, w).add_(b)[1:], t.clone().clamp_(min=2)[1:])
+
+    compiled = torch.compile(loss, fullgraph=True)
+    assert_like_stock(around(compiled), around(loss), draw(device, torch.bfloat16))
+    assert outcomes() == (1, {}) and not compiler.graphs
+
+
 def test_inference_mode(device, override, compiler):
     arguments = draw(device)
     with torch.inference_mode():
@@ -182,7 +195,7 @@ def test_inference_mode(device, override, compiler):
 
 def test_checkpoint_around_compiled_code(device, override, compiler):
     def checkpointed(*arguments):
-        return torch.utils.checkpoint.checkpoint(compiled, *arguments, use_reentrant=False)
+        return checkpoint(compiled, *arguments, use_reentrant=False)
 
     compiled = torch.compile(head_loss, fullgraph=True)
     assert_like_stock(checkpointed, head_loss, draw(device))
@@ -259,7 +272,8 @@ class Model(torch.nn.Module):
         self.head = torch.nn.Linear(HIDDEN, CLASSES, bias=False)
 
     def forward(self, tokens):
-        logits = self.head(self.layers(self.embedding(tokens)).tanh())
+        hidden = self.layers(self.embedding(tokens))
+        logits = self.head(checkpoint(torch.tanh, hidden, use_reentrant=False))
         return F.cross_entropy(logits.flatten(0, 1), tokens.roll(-1, 1).flatten())
 
 

@@ -90,7 +90,7 @@ def _read_difference(node: Node) -> Loss | None:
     if name_of(total) != "logsumexp":
         return None
     absorbed = [picked, total]
-    if name_of(picked) == "squeeze":
+    if name_of(picked) == "squeeze" and picked.args:
         absorbed.append(picked.args[0])
     gathered = _read_gather(absorbed[2] if len(absorbed) > 2 else picked)
     call = arguments_of(total, input=None, dim=None, keepdim=False)

@@ -14,7 +14,7 @@ from . import policy, torch_internals
 from .absorption import absorb
 from .lifting import Tail, can_lift
 from .loss import Loss, Refusal
-from .nodes import value_of
+from .nodes import is_size_query, name_of, value_of
 from .patterns import read_loss
 from .replacement import replace
 from .timeline import Timeline
@@ -53,7 +53,7 @@ def compile_graph(
         losses, calls = [], []
     losses = [loss for loss in losses if is_enabled(_device_of(loss.root))]
 
-    for region in _checkpointed_regions(module):
+    for region in dict.fromkeys(_checkpointed_regions(module)):
         if own := [loss for loss in losses if loss.root.graph is region.graph]:
             _rewrite(region, own, [], place._replace(is_checkpointed=True), outcomes)
     own = [loss for loss in losses if loss.root.graph is module.graph]
@@ -74,9 +74,9 @@ def _device_of(node: Node) -> str:
 
 def _checkpointed_regions(module: GraphModule) -> Iterator[GraphModule]:
     for node in filter(torch_internals.is_checkpoint, module.graph.nodes):
-        region: GraphModule = getattr(module, node.args[0].target)
-        yield region
-        yield from _checkpointed_regions(region)
+        if region := torch_internals.subgraph_of(node.args[0]):
+            yield region
+            yield from _checkpointed_regions(region)
 
 
 def _find_losses(module: GraphModule, outcomes: Outcomes) -> list[Loss]:
@@ -159,10 +159,13 @@ def _choose_lifted(
 def _erase_unused(graph: Graph, candidates: Collection[Node]) -> None:
     """`eliminate_dead_code` would also drop `x.add_(1)`, which has no users."""
     for node in reversed(graph.nodes):
+        if node.users or node.op == "placeholder":
+            continue
         value = value_of(node)
-        numbers = value if isinstance(value, torch.Size) else [value]
-        is_known_number = all(torch_internals.hint(number) is not None for number in numbers)
-        if not node.users and node.op != "placeholder" and (node in candidates or is_known_number):
+        is_symbol = isinstance(value, (torch.SymInt, torch.SymFloat))
+        is_known_symbol = is_symbol and torch_internals.hint(value) is not None
+        is_size = is_size_query(node) or (name_of(node) == "getitem" and isinstance(value, int))
+        if node in candidates or is_known_symbol or is_size:
             graph.erase_node(node)
 
 

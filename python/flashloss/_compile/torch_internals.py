@@ -34,7 +34,9 @@ _NAMES = (
     "torch._subclasses:FakeTensor",
 )
 # Parts of the names of nodes that change a state which `Timeline` does not follow.
-_UNSEEN_EFFECTS = "autocast event hook inference_mode _set_ storage stream triton_kernel".split()
+_UNSEEN_EFFECTS = (
+    "autocast event _foreach_ _fused_ hook inference_mode _set_ storage stream triton_kernel"
+).split()
 _CHUNKED_HEAD = "torch_nn._linear_cross_entropy_batch_chunked"
 _CHUNKED_HEAD_ARGUMENTS = [
     ("input", "linear_weight", "target", "linear_bias", "weight", *rest.split())
@@ -191,7 +193,15 @@ def hint(number: Any) -> Any:
 
 
 def _target_name(node: Node) -> str:
-    return getattr(node.target, "__name__", "") if node.op == "call_function" else ""
+    return str(node.target) if node.op == "call_method" else getattr(node.target, "__name__", "")
+
+
+def subgraph_of(node: Any) -> GraphModule | None:
+    """The body of a higher-order operator, if that is what `node` stands for."""
+    if not isinstance(node, Node) or node.op != "get_attr":
+        return None
+    value = getattr(node.graph.owning_module, str(node.target), None)
+    return value if isinstance(value, GraphModule) else None
 
 
 def source_line(node: Node) -> str:
@@ -215,6 +225,8 @@ def switches_mode(node: Node) -> bool:
 
 
 def has_unseen_effects(node: Node) -> bool:
+    if subgraph := subgraph_of(node):
+        return any(has_unseen_effects(n) or hides_writes(n) for n in subgraph.graph.nodes)
     schema = getattr(getattr(node.target, "default", node.target), "_schema", None)
     is_named = any(word in _target_name(node) for word in _UNSEEN_EFFECTS)
     return (is_named and not switches_mode(node)) or (schema is not None and schema.is_mutable)
