@@ -109,6 +109,16 @@ def test_torch_leaves_flashloss_alone_unless_asked(setting):
     assert run_python(script, setting) == ["_flashloss_autoload"]
 
 
+def test_all_switches_on_the_integrations_without_importing_their_libraries():
+    script = """
+import sys, torch, flashloss
+from flashloss.integrations import transformers, trl
+print(flashloss.is_enabled("cuda"), transformers._PATCH.is_enabled, trl._PATCH.is_enabled)
+print(flashloss.is_enabled("cpu"), "transformers" in sys.modules, "trl" in sys.modules)
+"""
+    assert run_python(script, "all") == ["True"] * 3 + ["False"] * 3
+
+
 def report_of(script, **variables):
     command = [sys.executable, "-c", script]
     env = os.environ | {"FLASHLOSS_REPORT": "1"} | variables
