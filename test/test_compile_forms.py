@@ -64,6 +64,14 @@ def scaled_capped_and_tempered(h, w, b, t):
     return flat(logits, t, weight=b.detach().float().abs())
 
 
+def learned_temperature(h, w, b, t):
+    return flat(torch.tanh(F.linear(h, w).float() / b.float().exp().mean() / 2) * 2, t)
+
+
+def learned_scale(h, w, b, t):
+    return flat(-b.float().exp().mean() * (h @ w.T.contiguous()).float(), t)
+
+
 def returned_after_softcap(h, w, b, t):
     logits = torch.tanh(F.linear(h, w) / 3) * 3
     return flat(logits.float(), t), logits
@@ -173,6 +181,8 @@ SERVED = {
     shifted_logits: "lifted",
     shifted_head: "lifted head",
     scaled_capped_and_tempered: "lifted head",
+    learned_temperature: "lifted head",
+    learned_scale: "",
     returned_after_softcap: "lifted",
     transposed: "lifted head",
     spatial: "lifted",
@@ -243,8 +253,8 @@ def with_entropy(h, w, b, t):
     return log_probs.gather(-1, t[..., None]) + log_probs.exp().mul(log_probs).sum(-1, True)
 
 
-def learned_temperature(h, w, b, t):
-    return flat(F.linear(h, w) * b[0], t)
+def learned_temperature_after_softcap(h, w, b, t):
+    return flat(F.linear(h, w).tanh() * b[0], t)
 
 
 def negative_scale(h, w, b, t):
@@ -296,7 +306,7 @@ FUSED = "Inductor fuses the logits into the loss"
 LEFT = {
     with_z_loss: "logits have another gradient",
     with_entropy: "log-probabilities are used elsewhere",
-    learned_temperature: FUSED,
+    learned_temperature_after_softcap: FUSED,
     negative_scale: FUSED,
     two_softcaps: FUSED,
     scaled_in_place: FUSED,

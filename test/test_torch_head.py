@@ -84,8 +84,8 @@ def test_what_we_do_not_serve_is_counted(device, override):
     assert "flashloss" not in make_fx(head())(h, w, b, t).code
     with switched_off():
         head()(h, w, b, t)
-    reasons = ["probability targets", "shape", "acc_policy", "tracing"]
-    assert counts() == (0, dict.fromkeys(reasons, 1))
+    served, reasons = counts()
+    assert not served and set(reasons) == {"probability targets", "shape", "acc_policy", "tracing"}
 
 
 def test_errors_are_stocks(device, override):

@@ -5,7 +5,19 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from .._folding import Bias, Cast, Reshape, Scale, Scaling, Slice, Step, Tanh, is_whole, read_step
+from .._folding import (
+    Bias,
+    Cast,
+    LearnedScale,
+    Reshape,
+    Scale,
+    Scaling,
+    Slice,
+    Step,
+    Tanh,
+    is_whole,
+    read_step,
+)
 from .loss import Head, Loss
 from .nodes import are_same_sizes, arguments_of, count_elements, name_of, readers_of, value_of
 from .timeline import Timeline
@@ -33,8 +45,18 @@ def absorb(loss: Loss, timeline: Timeline) -> None:
                 # A view or a cast can stay for its other users, but arithmetic would be done twice.
                 if scaling is None or outside_readers(loss):
                     break
+                if isinstance(step, Tanh) and loss.learned_scale is not None:
+                    break
                 arithmetic.insert(0, step)
                 loss.scaling = scaling
+            elif isinstance(step, LearnedScale):
+                factor = _other_operand(node, source)
+                if loss.learned_scale is not None or outside_readers(loss):
+                    break
+                is_near = step.value.device == value_of(source).device
+                if not (is_near and can_move(node, [factor], loss, timeline)):
+                    break
+                loss.learned_scale, loss.learned_scale_divides = factor, step.divides
             elif not _absorb_layout(step, source, loss):
                 break
         loss.absorbed.append(node)
@@ -56,6 +78,10 @@ def can_move(node: Node, operands: list[Node], loss: Loss, timeline: Timeline) -
         is_plain(value_of(tensor)) and timeline.holds(tensor, node, root)
         for tensor in (node, *operands)
     )
+
+
+def _other_operand(node: Node, logits: Node) -> Node:
+    return next(operand for operand in node.all_input_nodes if operand is not logits)
 
 
 def _fold(arithmetic: list[Scale | Tanh]) -> Scaling | None:
@@ -132,7 +158,7 @@ def _read_head(loss: Loss, timeline: Timeline) -> Head | None:
     classes = added_bias = None
     source, step = _read_node(node)
     if isinstance(step, Bias):
-        added_bias = next(operand for operand in node.all_input_nodes if operand is not source)
+        added_bias = _other_operand(node, source)
     elif isinstance(step, Slice) and all(map(is_whole, step.tokens)) and _is_prefix(step.classes):
         classes = step.classes.stop
     if added_bias is not None or classes is not None:

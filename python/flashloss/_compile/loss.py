@@ -42,6 +42,9 @@ class Loss:
     negated: bool = False
     """The root is a log-probability."""
     scaling: Scaling = field(default_factory=Scaling)
+    learned_scale: Node | None = None
+    """A 0-dim tensor that multiplies the logits, or divides them, before `scaling`."""
+    learned_scale_divides: bool = False
     token_slices: tuple[slice, ...] = ()
     """The part of the tokens of `logits` that `target` describes."""
     head: Head | None = None
@@ -58,4 +61,5 @@ class Loss:
 
     def operands(self) -> list[Node]:
         logits = self.head[:3] if self.head else [self.logits]
-        return [node for node in (*logits, self.target, self.weight) if node is not None]
+        operands = *logits, self.target, self.weight, self.learned_scale
+        return [node for node in operands if node is not None]

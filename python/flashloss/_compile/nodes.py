@@ -22,6 +22,8 @@ ARITHMETIC = frozenset(
     "mul ne neg pow sigmoid square stack sub sum truediv where".split()
 )
 IN_PLACE_ARITHMETIC = frozenset("add_ div_ iadd imul isub itruediv mul_ sub_".split())
+# Newer releases record these attributes as operators.
+_TRANSPOSITIONS = {"aten.numpy_T": "T", "aten.mT": "mT"}
 
 
 def value_of(argument: Any) -> Any:
@@ -37,6 +39,8 @@ def name_of(node: Any) -> str:
         return str(node.target)
     if node.target is getattr:
         return str(node.args[1])
+    if transposition := _TRANSPOSITIONS.get(qualified_name(node)):
+        return transposition
     name = getattr(node.target, "__name__", "")
     homes = (F, torch, operator)
     return name if any(getattr(home, name, None) is node.target for home in homes) else ""

@@ -78,9 +78,11 @@ def uses_head(loss: Loss, place: Place, is_lifted: bool) -> bool:
         return False
     if loss.reduction != "none" or not needs_gradient(loss.root):
         return True
+    if not any(map(needs_gradient, filter(None, (*loss.head[1:3], loss.learned_scale)))):
+        return True
     # Otherwise the backward needs the logits again, which costs a GEMM unless they were kept.
     fits = count * logits.element_size() <= (read_setting("max_saved_bytes") or 0)
-    return is_lifted and (fits or not needs_gradient(loss.head.weight))
+    return is_lifted and fits
 
 
 def check_without_head(loss: Loss, is_lifted: bool) -> None:
@@ -91,8 +93,7 @@ def check_without_head(loss: Loss, is_lifted: bool) -> None:
     # AOTAutograd would add a gradient of zeros, for the returned logits, to ours.
     if loss.is_returned and not is_lifted:
         raise Refusal("logits are returned, and much follows the loss")
-    has_one_pass = is_lifted and loss.reduction != "none"
-    if value_of(loss.logits).dtype == torch.float32 and not has_one_pass:
+    if value_of(loss.logits).dtype == torch.float32 and not (is_lifted and _can_guess(loss)):
         raise Refusal("float32 logits without the one-pass gradient")
 
 
@@ -103,7 +104,7 @@ def gains_by_lifting(loss: Loss, place: Place) -> bool:
         check_without_head(loss, is_lifted=True)
     except Refusal:
         return False
-    gains = loss.reduction != "none" and not _gradient_is_copied(loss.logits, place)
+    gains = _can_guess(loss) and not _gradient_is_copied(loss.logits, place)
     return needs_gradient(loss.root) and (gains or loss.is_returned)
 
 
@@ -129,6 +130,10 @@ def count_direct_logits(node: Node) -> int:
 def longest_tail(logits: int) -> int:
     """How many small operations may run uncompiled after a loss, for what lifting it saves."""
     return min(8 * logits // FEWEST_LOGITS, 64)
+
+
+def _can_guess(loss: Loss) -> bool:
+    return loss.reduction != "none" and loss.learned_scale is None
 
 
 def _is_head(node: Node) -> bool:

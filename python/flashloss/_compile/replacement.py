@@ -25,6 +25,8 @@ def run_loss(
     reduction: str,
     label_smoothing: float,
     logit_scale: float,
+    learned_scale: Tensor | None,
+    learned_scale_divides: bool,
     softcap: float | None,
     negated: bool,
     result_dims: int,
@@ -39,11 +41,15 @@ def run_loss(
         labels[part] = target.reshape(labels[part].shape)
     else:
         labels = target.reshape(samples)
+    scale: Tensor | float = logit_scale
+    if learned_scale is not None:
+        factor = learned_scale.double()
+        scale = logit_scale / factor if learned_scale_divides else logit_scale * factor
     options: LossOptions = {
         "ignore_index": ignore_index,
         "reduction": reduction,
         "label_smoothing": label_smoothing,
-        "logit_scale": logit_scale,
+        "logit_scale": scale,
         "softcap": softcap,
     }
     if head_weight is None:
@@ -94,6 +100,8 @@ def replace(loss: Loss) -> Node:
         loss.reduction,
         float(value_of(loss.label_smoothing)),
         options["logit_scale"],
+        loss.learned_scale,
+        loss.learned_scale_divides,
         options["softcap"],
         loss.negated,
         result.ndim,
