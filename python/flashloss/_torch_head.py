@@ -40,7 +40,6 @@ def override_torch_head() -> None:
             count_fallback(_NAME, reason)
         return stock(input, linear_weight, target, **keywords)
 
-    overridden.__prepare_scriptable__ = lambda: stock  # type: ignore[attr-defined]
     setattr(F, _NAME, overridden)
 
 
