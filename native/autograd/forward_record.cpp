@@ -73,7 +73,8 @@ void ForwardRecord::check(const Members& members,
                     tensor.scalar_type() == witness.dtype && tensor.device() == witness.device,
                 "flashloss: the loss's ", witness.name, " had shape ", witness.sizes, " and dtype ",
                 witness.dtype, " on ", witness.device,
-                ", but its shape or storage has been changed in place before the backward. Give the loss a clone, or let a saved-tensor hook give back what it was given");
+                ", but its shape or storage has been changed in place before the backward. Give "
+                "the loss a clone, or let a saved-tensor hook give back what it was given");
     if (!is_ordinary(tensor) || !read(tensor)) continue;
     ops::check_storage(witness.name, tensor);
     // A hook may have kept a copy, which a later write to the original does not reach.

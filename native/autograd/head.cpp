@@ -7,7 +7,7 @@
 #include "autograd/cross_entropy.h"
 #include "autograd/formula_parts.h"
 #include "autograd/guess.h"
-#include "core/tuning.h"
+
 #include "ops/head/head.h"
 
 namespace flashloss::autograd {
@@ -29,7 +29,7 @@ struct HeadLoss : LossOf<HeadLoss> {
   };
 
   Head head;
-  int64_t choice = kFixed, work = int64_t(Work::kNothing);
+  int64_t choice = kFixed;
   Tensor shard_summaries;  // which a backward could not compute again without the other ranks
 
   explicit HeadLoss(Head head = {}) : head(std::move(head)) {}
@@ -37,7 +37,7 @@ struct HeadLoss : LossOf<HeadLoss> {
   void visit(Members& members) override {
     Head::for_each_member(head, members);
     members("choice", choice);
-    members("work", work);
+
     members("summaries", shard_summaries);
   }
 
@@ -61,17 +61,17 @@ struct HeadLoss : LossOf<HeadLoss> {
     if (step.eager) {
       const Tensor selection = ops::select_tokens(head);
       choose_work(step, ops::count_selected(head, selection));
-      ops::HeadForward result = ops::head_forward(head, needed, Work{work}, selection);
+      ops::HeadForward result = ops::head_forward(head, needed, Work{early.kind}, selection);
       outputs = std::move(result.outputs);
       memory = result.memory.to_list();
     } else {
       choose_work(step, head.problem.target.sym_numel());
-      std::tie(outputs, memory) = dispatch::_head_forward(work, needed, head);
+      std::tie(outputs, memory) = dispatch::_head_forward(early.kind, needed, head);
       memory = ops::empty_as_absent(std::move(memory));
     }
     if (head.ranks.total_classes) shard_summaries = ops::HeadMemory::from(memory).summaries;
     // Even without early work, an eager backward is glad not to count the tokens again.
-    if (step.may_work_early && (step.eager || Work{work} != Work::kNothing))
+    if (step.may_work_early && (step.eager || Work{early.kind} != Work::kNothing))
       early.tensors = std::move(memory);
     return outputs;
   }
@@ -148,7 +148,7 @@ struct HeadLoss : LossOf<HeadLoss> {
     return head.problem.input.sizes().slice(0, head.problem.input.dim() - 1);
   }
 
-  Work done() const { return early.tensors.empty() ? Work::kNothing : Work{work}; }
+  Work done() const { return early.tensors.empty() ? Work::kNothing : Work{early.kind}; }
 
   bool is_reduced() const { return head.problem.options.reduction != "none"; }
 
@@ -184,7 +184,7 @@ struct HeadLoss : LossOf<HeadLoss> {
       if (const int last = last_served[early.history_slot])
         chosen = fitting_choice(Work{last - 1}, chosen);
     }
-    work = int64_t(chosen);
+    early.kind = int64_t(chosen);
   }
 
   // Heads of other kinds may share a slot, and a wait that was possible may no longer be.
@@ -234,12 +234,8 @@ Tensors run_head(Head head) {
   check_dtype("linear_weight", problem.linear_weight);
   check_dtype("linear_bias", problem.linear_bias);
   // Decided here, since beneath a tracer the tensors have no device.
-  const Tensor& weight = problem.linear_weight;
   head.has_own_gemm = input.scalar_type() == at::kBFloat16 &&
-                      problem.chunks.logits_dtype != at::kBFloat16 && weight.dim() == 2 &&
-                      TORCH_STATICALLY_KNOWN_TRUE((weight.sym_size(1) % (kPackBytes / 2))
-                                                      .sym_eq(0)
-                                                      .sym_and(weight.sym_numel().sym_gt(0))) &&
+                      problem.chunks.logits_dtype != at::kBFloat16 &&
                       ops::has_own_gemm(input.device());
   return differentiate(HeadLoss(std::move(head)));
 }

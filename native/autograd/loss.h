@@ -36,6 +36,7 @@ struct Step {
 struct EarlyWork {
   Tensors tensors;
   int history_slot = -1;  // where the guess came from, if there was one
+  int64_t kind = 0;       // for a loss that has several
 };
 
 // Collects a loss's members. Those that are not tensors it can also save or restore.

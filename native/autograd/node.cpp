@@ -30,9 +30,10 @@ bool is_transformed(const at::Tensor& gradient) {
 void save(AutogradContext& context, Loss& loss, const Step& step) {
   // A tracer has to see the early work too. An eager forward's stays in the record, where a
   // backward can take it away.
-  const Tensors traced_early = step.eager ? Tensors() : std::exchange(loss.early, {}).tensors;
+  const EarlyWork traced_early = step.eager ? EarlyWork() : std::exchange(loss.early, {});
   const bool saves_carrier = step.eager && under_hooks() && !loss.saves_as_stock();
-  std::vector<c10::IValue> values{reinterpret_cast<int64_t>(loss.factory()), saves_carrier};
+  std::vector<c10::IValue> values{reinterpret_cast<int64_t>(loss.factory()), saves_carrier,
+                                  traced_early.kind};
   Members members{.save_to = &values};
   loss.visit(members);
   const c10::Device device = step.eager ? loss.inputs()[0]->device() : at::kCPU;
@@ -43,7 +44,7 @@ void save(AutogradContext& context, Loss& loss, const Step& step) {
   // tensors by their order and shape alone.
   if (saves_carrier) tensors.push_back(carrier);
   for (const auto& member : members.tensors) tensors.push_back(*member.tensor);
-  tensors.insert(tensors.end(), traced_early.begin(), traced_early.end());
+  tensors.insert(tensors.end(), traced_early.tensors.begin(), traced_early.tensors.end());
   context.save_for_backward(std::move(tensors));
   context.saved_data["values"] = c10::ivalue::Tuple::create(std::move(values));
   context.saved_data["record"] = carrier;
@@ -64,13 +65,13 @@ Restored restore(AutogradContext& context) {
   Tensors tensors = context.get_saved_variables();
   const c10::IValue* values = context.saved_data["values"].toTupleRef().elements().begin();
   restored.loss = reinterpret_cast<Loss::Factory>(values[0].toInt())();
-  restored.members.restore_from = values + 2;
+  restored.members.restore_from = values + 3;
   restored.loss->visit(restored.members);
 
   auto next = tensors.begin();
   if (values[1].toBool() && ForwardRecord::in(*next++)) restored.carrier = tensors[0];
   for (const auto& member : restored.members.tensors) *member.tensor = std::move(*next++);
-  restored.loss->early.tensors.assign(next, tensors.end());
+  restored.loss->early = {.tensors = {next, tensors.end()}, .kind = values[2].toInt()};
   restored.has_traced_early_work = next != tensors.end();
   return restored;
 }

@@ -4,6 +4,7 @@
 
 #include "core/samples.h"
 #include "core/scaling.h"
+#include "core/shift.h"
 
 namespace flashloss::core {
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "core/cross_entropy.h"
+#include "core/shift.h"
 
 namespace flashloss::core {
 
@@ -29,8 +30,11 @@ struct PicksCall : CrossEntropyCall {
 
   // If given, `gradient` holds exponentials with these shifts, and stands for the gradient once
   // each row is multiplied by the factor that is written here.
-  const double* shifts = nullptr;
+  double* shifts = nullptr;
   void* row_factors = nullptr;
+  // In place of all else: raises the shifts that lie too far below a maximum on another rank, and
+  // writes the factors that the exponentials then need.
+  bool raises_shifts = false;
 };
 
 // M is the scalar Math with which the rows were summarised.
@@ -49,6 +53,7 @@ class Pick {
         column_(call.index && target_.label.kept ? call.index[place] : target_.column) {}
 
   FLASHLOSS_INLINE void run() const {
+    if (call_.raises_shifts) return raise_shift();
     const bool is_valid = uint64_t(column_) < uint64_t(call_.classes);
     if (call_.logprobs) {
       store(call_.logprobs, place_,
@@ -103,6 +108,16 @@ class Pick {
     return {call_, {static_cast<const Real*>(call_.picked_logits)[place_]}};
   }
 
+  FLASHLOSS_INLINE double top_exponent() const {
+    return double(summary_.max) * call_.rate.as<Real>();
+  }
+
+  FLASHLOSS_INLINE void raise_shift() const {
+    const double shift = call_.shifts[row_];
+    call_.shifts[row_] = shift_for(top_exponent(), shift);
+    store(call_.row_factors, row_, Real(std::exp2(shift - call_.shifts[row_])));
+  }
+
   // A picked logit may have been computed again, with other roundings than the maximum had.
   FLASHLOSS_INLINE Real gap() const {
     const Real gap = transformed().score[0] - summary_.max;
@@ -133,7 +148,7 @@ class Pick {
   FLASHLOSS_INLINE Real row_factor(const RowGradient<Real>& terms, Real row_bound) const {
     const Real least = row_bound * Real(0x1p-26) / (1 + excess());
     const Real per_exp = Exact::abs(terms.per_exp) < least ? least : terms.per_exp;
-    return per_exp * Exact::exp2(Real(call_.shifts[row_] - double(summary_.max) * terms.rate));
+    return per_exp * Exact::exp2(Real(call_.shifts[row_] - top_exponent()));
   }
 
   const PicksCall& call_;

@@ -21,7 +21,7 @@ inline constexpr int64_t kMaxFormulaParts = 16;
 
 // Fewer tokens leave the weight gradient's GEMM bound by reading and writing its float32 sum.
 inline constexpr int64_t kChunkTokens = 4096;
-inline constexpr int64_t kSmallestChunkBytes = 256 << 20, kLargestChunkBytes = 1 << 30;
+inline constexpr int64_t kSmallestChunkBytes = 512 << 20, kLargestChunkBytes = 1 << 30;
 inline constexpr int64_t kChunkTokenStep = 256;  // whole tiles of the GEMMs
 
 // cuBLAS is several times slower unless every size is a multiple of this.
@@ -33,7 +33,8 @@ inline constexpr int64_t kWidePieceBytes = 32 << 20;
 // Our own GEMM: the steps of operands in shared memory, and the hidden states that stay in L2.
 inline constexpr int kGemmStages = 5;
 inline constexpr int64_t kGemmBandBytes = 16 << 20;
-inline constexpr int kMergingWarps = 16;
+// A block that merges its tiles' summaries: tokens side by side, and threads to each.
+inline constexpr int kMergingTokens = 8, kMergingParts = 32;
 
 // ---- The CPU
 

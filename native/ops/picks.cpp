@@ -76,11 +76,15 @@ PickResult pick_gradients(const CrossEntropyProblem& problem, const Shard& shard
                        problem.input.options().dtype(real_type(problem.input)));
     };
     if (!request.gradient.defined()) result = {column(call.picks), column(1)};
-    if (request.shifts.defined()) result.row_factors = column(1);
+    if (request.shifts.defined()) {
+      result.row_factors =
+          request.room_for_row_factors.defined() ? request.room_for_row_factors : column(1);
+    }
     call.entries = write_address(result.entries);
     call.coefficients = write_address(result.coefficients);
     call.zeroes_picks = request.zeroes_picks;
-    call.shifts = static_cast<const double*>(read_address(request.shifts));
+    call.shifts = static_cast<double*>(write_address(request.shifts));
+    call.raises_shifts = request.raises_shifts;
     call.row_factors = write_address(result.row_factors);
   });
   return result;

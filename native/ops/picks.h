@@ -39,6 +39,8 @@ struct PickRequest {
   at::Tensor gradient;  // receives the picks' entries; if undefined, they are returned
   bool zeroes_picks = false;
   at::Tensor shifts;  // if `gradient` holds exponentials
+  at::Tensor room_for_row_factors;
+  bool raises_shifts = false;
 };
 
 struct PickResult {

@@ -164,7 +164,9 @@ class LogProbs(_Loss):
         softcap: float | None = None,
         temperature: Tensor | float = 1.0,
     ) -> None:
-        super().__init__({}, dim=dim, logit_scale=logit_scale, softcap=softcap, temperature=temperature)
+        super().__init__(
+            {}, dim=dim, logit_scale=logit_scale, softcap=softcap, temperature=temperature
+        )
 
     def forward(self, input: Tensor, index: Tensor) -> Tensor:
         return _log_probs.log_probs(input, index, **self._keywords())
@@ -183,10 +185,27 @@ class LinearLogProbs(_Loss):
         softcap: float | None = None,
         temperature: Tensor | float = 1.0,
     ) -> None:
-        super().__init__({}, chunk_size=chunk_size, logits_dtype=logits_dtype, max_saved_bytes=max_saved_bytes, logit_scale=logit_scale, softcap=softcap, temperature=temperature)
+        super().__init__(
+            {},
+            chunk_size=chunk_size,
+            logits_dtype=logits_dtype,
+            max_saved_bytes=max_saved_bytes,
+            logit_scale=logit_scale,
+            softcap=softcap,
+            temperature=temperature,
+        )
 
-    def forward(self, input: Tensor, linear_weight: Tensor, index: Tensor, *, linear_bias: Tensor | None = None) -> Tensor:
-        return _log_probs.linear_log_probs(input, linear_weight, index, linear_bias=linear_bias, **self._keywords())
+    def forward(
+        self,
+        input: Tensor,
+        linear_weight: Tensor,
+        index: Tensor,
+        *,
+        linear_bias: Tensor | None = None,
+    ) -> Tensor:
+        return _log_probs.linear_log_probs(
+            input, linear_weight, index, linear_bias=linear_bias, **self._keywords()
+        )
 
 
 class NLLLoss(_Loss):

@@ -11,6 +11,13 @@ namespace flashloss::cuda::hopper {
 inline constexpr int kBoxTokens = 16, kBoxClasses = 64;
 inline constexpr int kBoxBytes = kBoxTokens * kBoxClasses * 2;
 
+// What the epilogue needs to know of a token. Each lane fetches one token's before the products
+// start, since the epilogue would have to wait for the load.
+struct TokenFacts {
+  int target_column;
+  double hint;
+};
+
 // As the tensor cores leave them, a thread holds two tokens, eight apart. Of each it has two
 // neighbouring classes in every eight, and the three lanes beside it have the others.
 template <bool kCapped, bool kStats>
@@ -27,11 +34,9 @@ class Epilogue {
         tile_(tile),
         first_class_(tile * kGemmTileClasses + lane() % 4 * 2) {}
 
-  __device__ __forceinline__ void run(const CUtensorMap& matrix, uint32_t buffer) {
-    const OrientedScaling scaling = *workspace_.scaling;
-    const int targets[2] = {workspace_.target_columns[token(0)],
-                            workspace_.target_columns[token(1)]};
-    const double hints[2] = {workspace_.hints[token(0)], workspace_.hints[token(1)]};
+  // The facts of these 16 tokens are in the lanes from `first_lane` on.
+  __device__ __forceinline__ void run(const OrientedScaling& scaling, const TokenFacts& facts,
+                                      int first_lane, const CUtensorMap& matrix, uint32_t buffer) {
     if (call_.bias) add_bias();
     if (call_.output == LogitsGemmCall::Output::kLogits) store_logits();
     if (scaling.direction != 1) for_each([&](int, int, float& x) { x *= scaling.direction; });
@@ -48,8 +53,11 @@ class Epilogue {
       best[row] = in_row(best[row], [](float a, float b) { return core::at_least(a, b); });
       max[row] = scaling.max_score(best[row], kCapped);
       const double exponent = scaling.exponent(max[row]);
-      factors[row] = core::hardware_exp2(float(exponent - shift_for(exponent, hints[row])));
-      store_target_logit(row, targets[row] - first_class_, scaling.direction);
+      const int holder = first_lane + lane() / 4 + 8 * row;
+      const double hint = __shfl_sync(0xffffffff, facts.hint, holder);
+      factors[row] = core::hardware_exp2(float(exponent - shift_for(exponent, hint)));
+      store_target_logit(row, __shfl_sync(0xffffffff, facts.target_column, holder) - first_class_,
+                         scaling.direction);
       if constexpr (kStats) leaders[row] = find_leader(row, best[row]);
     }
     if (call_.soft_targets) sum_soft_targets(scaling, max);
@@ -183,7 +191,8 @@ class Epilogue {
 
   __device__ __forceinline__ void store(const uint32_t* pairs, int box, const CUtensorMap& matrix,
                                         uint32_t buffer) const {
-    if (lane() == 0) await_stores();
+    buffer += box % BUFFERS * kBoxBytes;
+    if (lane() == 0) await_stores<BUFFERS - 1>();
     __syncwarp();
     // The copy expects each row's 16-byte packs swizzled by the row's number.
     const int row = lane() % kBoxTokens;

@@ -3,11 +3,18 @@
 #include <cudaTypedefs.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <stdexcept>
 #include <string>
 
+#ifndef LOOP
+#define LOOP 1
+#define BUFFERS 1
+#define STAGES 5
+#endif
 #include "cuda/hopper/epilogue.cuh"
+#define kGemmStages STAGES
 
 namespace flashloss::cuda::hopper {
 namespace {
@@ -17,18 +24,21 @@ constexpr int kLoadingRegisters = 24, kMultiplyingRegisters = 240;
 constexpr int kStepHidden = 64, kRowBytes = kStepHidden * 2;
 constexpr int kInputBytes = kTileTokens * kRowBytes, kWeightBytes = kGemmTileClasses * kRowBytes;
 constexpr int kSwizzleAlignment = 1024;
+constexpr int kMostDevices = 128;  // torch numbers them with a signed byte
 
 // The places in shared memory. A stage holds one step's operands.
 struct Shared {
   static constexpr int kBuffers = kGemmStages * (kInputBytes + kWeightBytes);
-  static constexpr int kBarriers = kBuffers + 2 * kGroupWarps * kBoxBytes;
+  static constexpr int kBarriers = kBuffers + 2 * kGroupWarps * kBoxBytes * BUFFERS;
   static constexpr int kBytes = kBarriers + 8 * (2 * kGemmStages + 2) + kSwizzleAlignment;
 
   uint32_t base;
 
   __device__ uint32_t input(int stage) const { return base + stage * (kInputBytes + kWeightBytes); }
   __device__ uint32_t weight(int stage) const { return input(stage) + kInputBytes; }
-  __device__ uint32_t buffer(int warp) const { return base + kBuffers + warp * kBoxBytes; }
+  __device__ uint32_t buffer(int warp) const {
+    return base + kBuffers + warp * kBoxBytes * BUFFERS;
+  }
   __device__ uint32_t filled(int stage) const { return base + kBarriers + 8 * stage; }
   __device__ uint32_t emptied(int stage) const { return filled(kGemmStages + stage); }
   __device__ uint32_t turn(int group) const { return filled(2 * kGemmStages + group); }
@@ -106,9 +116,15 @@ __device__ __forceinline__ void multiply_tiles(const Parameters& parameters, Sha
   };
   Ring ring;
   ring.advance(group * parameters.steps);
+  const OrientedScaling scaling = *parameters.workspace.scaling;
   uint32_t turn_parity = group == 0;
   for (int tile = first_tile() + group * tile_stride(); tile < parameters.schedule.tiles();
        tile += 2 * tile_stride(), turn_parity ^= 1) {
+    const int2 place = parameters.schedule.place(tile);
+    const int first_token = place.x + warp % kGroupWarps * kBoxTokens;
+    const int own_token = first_token + lane / kBoxTokens * (kTileTokens / 2) + lane % kBoxTokens;
+    const TokenFacts facts{parameters.workspace.target_columns[own_token],
+                           parameters.workspace.hints[own_token]};
     float upper[kGemmTileClasses / 2], lower[kGemmTileClasses / 2];  // 64 tokens each
     await_barrier(shared.turn(group), turn_parity);
     int previous = 0;
@@ -135,15 +151,20 @@ __device__ __forceinline__ void multiply_tiles(const Parameters& parameters, Sha
     release(previous);
     ring.advance(parameters.steps);  // past the other group's tile
 
-    const int2 place = parameters.schedule.place(tile);
-    const int first_token = place.x + warp % kGroupWarps * kBoxTokens;
-    Epilogue<kCapped, kStats>(parameters.call, parameters.workspace, upper, first_token, place.y)
-        .run(parameters.matrix, shared.buffer(warp));
-    Epilogue<kCapped, kStats>(parameters.call, parameters.workspace, lower,
-                              first_token + kTileTokens / 2, place.y)
-        .run(parameters.matrix, shared.buffer(warp));
+    // One copy of the code serves both halves, since fetching it is a large part of its time.
+#if LOOP
+#pragma unroll 1
+#else
+#pragma unroll
+#endif
+    for (int half = 0; half < 2; ++half) {
+      Epilogue<kCapped, kStats>(parameters.call, parameters.workspace, upper,
+                                first_token + half * kTileTokens / 2, place.y)
+          .run(scaling, facts, half * kBoxTokens, parameters.matrix, shared.buffer(warp));
+      if (half == 0) memcpy(upper, lower, sizeof(upper));
+    }
   }
-  if (lane == 0) await_stores();
+  if (lane == 0) await_stores<0>();
 }
 
 template <bool kCapped, bool kStats>
@@ -198,19 +219,32 @@ CUtensorMap map_matrix(const void* data, int rows, int columns, int64_t pitch, i
   return map;
 }
 
-// How many clusters of the kernel run at once.
-int resident_clusters(void (*kernel)(Parameters)) {
-  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Shared::kBytes);
+// How many clusters of a kernel run at once on the current device. Asking takes microseconds,
+// during which the GPU would be idle.
+template <bool kCapped, bool kStats>
+int resident_clusters() {
+  static std::atomic<int> known[kMostDevices];
+  int device = 0, clusters = 0;
+  cudaGetDevice(&device);
+  if (known[device]) return known[device];
+  cudaFuncSetAttribute(gemm<kCapped, kStats>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                       Shared::kBytes);
   const cudaLaunchConfig_t config{dim3(kClusterBlocks), dim3(kThreads), Shared::kBytes};
-  int clusters = 0;
-  cudaOccupancyMaxActiveClusters(&clusters, kernel, &config);
-  return clusters;
+  cudaOccupancyMaxActiveClusters(&clusters, gemm<kCapped, kStats>, &config);
+  return known[device] = clusters;
+}
+
+template <bool kCapped, bool kStats>
+void launch_variant(const Launch& launch, const Parameters& parameters) {
+  const int tiles = parameters.schedule.token_tiles * parameters.schedule.class_tiles;
+  const int blocks = std::min(resident_clusters<kCapped, kStats>(), tiles) * kClusterBlocks;
+  gemm<kCapped, kStats><<<blocks, kThreads, Shared::kBytes, launch.stream>>>(parameters);
 }
 
 }  // namespace
 
 bool gemm_fits_device() {
-  const int clusters = resident_clusters(gemm<false, false>);
+  const int clusters = resident_clusters<false, false>();
   return cudaGetLastError() == cudaSuccess && clusters > 0;
 }
 
@@ -234,11 +268,11 @@ void launch_gemm(const Launch& launch, const LogitsGemmCall& call, const Workspa
   parameters.schedule = {token_tiles, workspace.class_tiles,
                          int(core::divide_up(token_tiles, bands))};
 
-  const auto kernel = call.scaling_options.softcap != 0
-                          ? (call.tracks_stats ? gemm<true, true> : gemm<true, false>)
-                          : (call.tracks_stats ? gemm<false, true> : gemm<false, false>);
-  const int clusters = std::min(resident_clusters(kernel), token_tiles * workspace.class_tiles);
-  kernel<<<clusters * kClusterBlocks, kThreads, Shared::kBytes, launch.stream>>>(parameters);
+  const auto variant =
+      call.scaling_options.softcap != 0
+          ? (call.tracks_stats ? launch_variant<true, true> : launch_variant<true, false>)
+          : (call.tracks_stats ? launch_variant<false, true> : launch_variant<false, false>);
+  variant(launch, parameters);
 }
 
 }  // namespace flashloss::cuda::hopper

@@ -83,50 +83,57 @@ __global__ void __launch_bounds__(kBlockThreads)
   if (threadIdx.x % kWarpThreads == 0) call.picked_logits[pick] = logit;
 }
 
+// kBasic promises no softcap, statistics or smoothing.
+template <bool kBasic>
 __device__ __forceinline__ Summary summary_of(const LogitsGemmCall& call,
                                               const Workspace& workspace,
                                               const OrientedScaling& scaling, int tile, int token) {
   const float best = workspace.field(kBestLogit, tile, token);
   const int packed = __float_as_int(workspace.field(kMaximaAndLeader, tile, token));
-  Summary summary{scaling.max_score(best, call.scaling_options.softcap != 0),
+  Summary summary{scaling.max_score(best, !kBasic && call.scaling_options.softcap != 0),
                   {float(packed & 0xffff), workspace.field(kBelowMax, tile, token)}};
-  if (call.tracks_stats) {
+  if (!kBasic && call.tracks_stats) {
     summary.sums.exp_gaps = workspace.field(kExpGaps, tile, token);
     summary.leader = {best, call.first_class + tile * kGemmTileClasses + (packed >> 16)};
   }
-  if (call.soft_targets) {
+  if (!kBasic && call.soft_targets) {
     summary.sums.soft_mass = workspace.field(workspace.soft_field, tile, token);
     summary.sums.soft_gaps = workspace.field(workspace.soft_field + 1, tile, token);
   }
   return summary;
 }
 
-// A lane to each token, and a warp to every so many tiles. The order depends on the classes alone.
-__global__ void __launch_bounds__(kMergingWarps* kWarpThreads)
+// A block takes a few tokens, and a thread every so many of one's tiles. The order of the merges
+// depends on the number of classes alone.
+template <bool kBasic>
+__global__ void __launch_bounds__(kMergingParts* kMergingTokens)
     merge_tiles(const __grid_constant__ LogitsGemmCall call, Workspace workspace) {
   constexpr int kBatch = 4;
-  __shared__ Words<Summary> parts[kMergingWarps][kWarpThreads];
+  __shared__ Words<Summary> parts[kMergingParts][kMergingTokens];
   const OrientedScaling scaling = *workspace.scaling;
-  const int lane = threadIdx.x % kWarpThreads, warp = threadIdx.x / kWarpThreads;
-  const int token = blockIdx.x * kWarpThreads + lane;
+  const int own = threadIdx.x % kMergingTokens, part = threadIdx.x / kMergingTokens;
+  const int token = blockIdx.x * kMergingTokens + own;
   Summary total;
-  for (int first = warp; first < workspace.class_tiles; first += kBatch * kMergingWarps) {
+  for (int first = part; first < workspace.class_tiles; first += kBatch * kMergingParts) {
+    // No branch parts the loads, so that all are in flight together.
     Summary batch[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int tile = first + i * kMergingWarps;
-      if (tile < workspace.class_tiles)
-        batch[i] = summary_of(call, workspace, scaling, tile, token);
+      batch[i] =
+          summary_of<kBasic>(call, workspace, scaling,
+                             min(first + i * kMergingParts, workspace.class_tiles - 1), token);
     }
 #pragma unroll
-    for (const Summary& part : batch) total.merge(part, scaling.rate);
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * kMergingParts < workspace.class_tiles) total.merge(batch[i], scaling.rate);
+    }
   }
-  for (int half = kMergingWarps / 2; half > 0; half /= 2) {
-    if (warp >= half && warp < 2 * half) parts[warp][lane] = total;
+  for (int half = kMergingParts / 2; half > 0; half /= 2) {
+    if (part >= half && part < 2 * half) parts[part][own] = total;
     __syncthreads();
-    if (warp < half) total.merge(parts[warp + half][lane].value(), scaling.rate);
+    if (part < half) total.merge(parts[part + half][own].value(), scaling.rate);
   }
-  if (warp > 0 || token >= call.tokens) return;
+  if (part > 0 || token >= call.tokens) return;
   if (workspace.target_columns[token] >= 0) total.target_logit = workspace.target_logits[token];
   static_cast<Summary*>(call.summaries)[token] = total;
   if (call.shifts)
@@ -182,8 +189,11 @@ void launch_all(const Launch& launch, const LogitsGemmCall& call) {
   check_launch();
   launch_gemm(launch, call, workspace);
   check_launch();
-  merge_tiles<<<core::divide_up(call.tokens, kWarpThreads), kMergingWarps * kWarpThreads, 0,
-                launch.stream>>>(call, workspace);
+  const auto merge = call.scaling_options.softcap != 0 || call.tracks_stats || call.soft_targets
+                         ? merge_tiles<false>
+                         : merge_tiles<true>;
+  merge<<<core::divide_up(call.tokens, kMergingTokens), kMergingParts * kMergingTokens, 0,
+          launch.stream>>>(call, workspace);
   if (call.output == LogitsGemmCall::Output::kExponentials) {
     align_shifts<<<call.tokens, kBlockThreads, 0, launch.stream>>>(call, workspace);
   }

@@ -9,6 +9,7 @@ namespace flashloss::cuda::hopper {
 
 using core::kGemmTileClasses;
 using core::LogitsGemmCall;
+using core::shift_for;
 
 inline constexpr int kTileTokens = 128;
 inline constexpr int kClusterBlocks = 2;  // along the tokens, so that they share the weight's tile
@@ -38,13 +39,6 @@ struct OrientedScaling {
 // A row's exponentials must share one shift, which has to be chosen before its maximum is known.
 // The hint for it lies this far above the target's exponent: bfloat16 has room on both sides.
 inline constexpr int kHintAboveTarget = 20;
-// A tile that would pass 2 to this power takes a shift of its own, and is brought in line
-// afterwards. The rest of float32's range is for the two GEMMs that follow.
-inline constexpr int kHighestExponent = 60;
-
-__device__ __forceinline__ double shift_for(double exponent, double hint) {
-  return exponent - hint > kHighestExponent ? floor(exponent) : hint;
-}
 
 // The words of a tile's summary of one row. The smoothing's two follow the last that is in use.
 enum Field { kBestLogit, kMaximaAndLeader, kBelowMax, kExpGaps };

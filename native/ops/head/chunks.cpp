@@ -58,8 +58,7 @@ Shard shard_of(const Head& head, const Tensor& summaries) {
   return {head.ranks.first_class, head.ranks.total_classes, summaries};
 }
 
-HeadSums new_sums(const Head& head, const StepKind& kind, const HeadNeeds& needed,
-                  bool with_weight) {
+HeadSums new_sums(const Head& head, const HeadNeeds& needed, bool with_weight) {
   const LinearProblem& problem = head.problem;
   const Tensor& input = problem.input;
   const at::ScalarType real = real_type(input);
@@ -74,7 +73,7 @@ HeadSums new_sums(const Head& head, const StepKind& kind, const HeadNeeds& neede
           sum(needed[kOfBias], {problem.linear_weight.sym_size(0)}, real),
           sum(needed[kOfScaling], {2}, at::kDouble),
           sum(is_half, {}, real),
-          sum(needed[kOfInput] && kind.exponentials, {tokens, 1}, real)};
+          sum(needed[kOfInput] && head.has_own_gemm, {tokens, 1}, real)};
 }
 
 ChunkLoop::ChunkLoop(const Head& head, const StepKind& kind, const Tensor& selection,
@@ -124,6 +123,8 @@ void ChunkLoop::for_each_chunk(bool needs_matrix, Visit visit) const {
                 .picks = {index_.defined() ? tokens.rows(index_).contiguous() : index_},
                 .matrix = rows_of(memory_.matrix, buffer),
                 .shifts = rows_of(memory_.shifts, shifts),
+                .room_for_summaries =
+                    knows_summaries_ ? Tensor() : tokens.view_or_nothing(memory_.summaries),
                 .tracks_stats = head_.stats || index_.defined(),
                 .first_row = first};
     if (knows_matrix_) {
@@ -149,7 +150,7 @@ void ChunkLoop::summarize() const {
 ChunkLoop::Result ChunkLoop::differentiate(GradientJob job) const {
   const bool finishes_weight =
       job.needed[kOfWeight] && job.is_final && all_.count() <= chunk_tokens_;
-  Result result{new_sums(head_, kind_, job.needed, !finishes_weight)};
+  Result result{new_sums(head_, job.needed, !finishes_weight)};
   if (finishes_weight)
     result.final_weight = at::empty(weight_.sizes(), head_.problem.linear_weight.options());
   const HeadSums& sums = result.sums;
@@ -160,6 +161,7 @@ ChunkLoop::Result ChunkLoop::differentiate(GradientJob job) const {
   };
   clear(true, {sums.bias, sums.scaling});
   clear(!all_.is_in_place(), {sums.input, sums.token_factors});
+  if (sums.token_factors.defined() && !kind_.exponentials) sums.token_factors.fill_(1);
   clear(all_.count() == 0, {sums.weight, result.final_weight});
 
   if (job.grad_picks.defined()) job.upstream = upstream_of_picks({head_.index, {}, job.grad_picks});
@@ -179,6 +181,7 @@ ChunkLoop::Result ChunkLoop::differentiate(GradientJob job) const {
   const Tensor grad_picks = as_matrix(head_, job.grad_picks);
   for_each_chunk(true, [&](const TokenRange& tokens, Chunk& chunk) {
     chunk.picks.upstream = tokens.rows(grad_picks);
+    chunk.room_for_row_factors = tokens.view_or_nothing(sums.token_factors);
     const GradientRequest request{tokens.values(job.upstream), job.needed[kOfScaling],
                                   job.zeroes_picks};
     add_gradients(tokens, chunk.hidden, step_->to_gradient(chunk, request), result);
@@ -233,7 +236,7 @@ void ChunkLoop::add_gradients(const TokenRange& tokens, const Tensor& hidden,
                             : at::empty(hidden.sizes(), hidden.options().dtype(real_type(hidden)));
     multiply_into(rows, matrix, weight_, kInnerDim);
     if (!sums_in_place) tokens.put(sums.input, rows);
-    tokens.put(sums.token_factors, row_factors);
+    if (row_factors.defined()) tokens.put(sums.token_factors, row_factors);
   }
   if (sums.scaling.defined()) sums.scaling.add_(scaling_gradients);
 }

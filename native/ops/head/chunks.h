@@ -24,8 +24,7 @@ struct GradientJob {
 };
 
 // Allocates what a job's sums need, also on meta tensors.
-HeadSums new_sums(const Head& head, const StepKind& kind, const HeadNeeds& needed,
-                  bool with_weight = true);
+HeadSums new_sums(const Head& head, const HeadNeeds& needed, bool with_weight = true);
 
 class ChunkLoop {
  public:

@@ -97,7 +97,11 @@ Tensor upstream_for_sum(const Head& head, const HeadBackward& backward) {
   const Tensor& values =
       backward.serving_sum == Work::kSumForLoss ? upstream.grad_loss : upstream.grad_logprob;
   if (values.numel() == 1) return values.reshape({});
-  if (!backward.upstream_is_uniform) return values.flatten().unsqueeze(1);
+  if (!backward.upstream_is_uniform) {
+    // An ignored token's gradient is 0, even if its upstream value is not finite.
+    const Tensor kept = head.problem.target.to(at::kLong) != head.problem.options.ignore_index;
+    return at::where(kept, values, 0).flatten().unsqueeze(1);
+  }
   const TokenRange tokens(head, backward.memory.selection);
   return tokens.count() ? tokens.part(0, 1).values(values).reshape({}) : values.new_ones({});
 }
@@ -128,7 +132,7 @@ Tensor mean_divisor(const Head& head) {
 
 bool may_keep_matrix(const Head& head, const HeadNeeds& needed, const c10::SymInt& tokens) {
   const std::optional<int64_t> classes = head.problem.linear_weight.sym_size(0).maybe_as_int();
-  if (!classes) return false;
+  if (!classes || !head.problem.linear_weight.sym_size(1).maybe_as_int()) return false;
   const StepKind kind = StepKind::of(head, needed);
   const int64_t limit = head.problem.chunks.max_saved_bytes.value_or(settings::max_saved_bytes);
   if (limit < 0) return TORCH_STATICALLY_KNOWN_TRUE(tokens.sym_le(largest_chunk(head, kind)));
@@ -154,7 +158,7 @@ HeadForward head_forward(const Head& head, const HeadNeeds& needed, Work work,
   if (!is_sum(work)) {
     if (!input.is_meta()) ChunkLoop(head, kind, selection, memory).summarize();
   } else if (input.is_meta()) {
-    memory.sums = new_sums(head, kind, needed);
+    memory.sums = new_sums(head, needed);
   } else {
     memory.sums = ChunkLoop(head, kind, selection, memory)
                       .differentiate(job_for_sum(head, needed, work))

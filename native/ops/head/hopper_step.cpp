@@ -6,6 +6,7 @@
 #include "core/tuning.h"
 #include "generated/DeviceKernels.h"
 #include "ops/cross_entropy_call.h"
+#include "ops/head/products.h"
 #include "ops/head/step.h"
 #include "ops/targets.h"
 
@@ -55,7 +56,8 @@ class HopperStep : public ChunkStep {
     const Tensor hidden = aligned(chunk.hidden);
     RECORD_FUNCTION("flashloss::logits_gemm", std::vector<c10::IValue>({hidden, weight_.t()}));
     const Tensor &matrix = chunk.matrix, &index = chunk.picks.index;
-    chunk.shard.summaries = new_summaries(hidden.size(0), hidden);
+    const Tensor& room = chunk.room_for_summaries;
+    chunk.shard.summaries = room.defined() ? room : new_summaries(hidden.size(0), hidden);
     if (index.defined())
       chunk.picks.logits = at::empty(index.sizes(), hidden.options().dtype(at::kFloat));
     Binding binding(hidden.device());
@@ -90,7 +92,20 @@ class HopperStep : public ChunkStep {
   ChunkGradient to_gradient(Chunk& chunk, const GradientRequest& request) const override {
     if (!exponentials_) return ChunkStep::to_gradient(chunk, request);
     chunk.problem.input = chunk.matrix;
-    const PickRequest picks{request.upstream, chunk.matrix, request.zeroes_picks, chunk.shifts};
+    PickRequest picks{request.upstream, chunk.matrix, request.zeroes_picks, chunk.shifts,
+                      chunk.room_for_row_factors};
+    const auto row_factors = [&] {
+      return pick_gradients(chunk.problem, chunk.shard, chunk.picks, picks).row_factors;
+    };
+    if (chunk.shard.total_classes) {
+      // Nearly every factor is 1, and such a row is not touched.
+      picks.raises_shifts = true;
+      const Tensor padded = chunk.matrix.as_strided({chunk.matrix.size(0), chunk.matrix.stride(0)},
+                                                    chunk.matrix.strides());
+      scale_into(padded, padded, row_factors());
+      picks.raises_shifts = false;
+    }
+    return {chunk.matrix, row_factors()};
     return {chunk.matrix,
             pick_gradients(chunk.problem, chunk.shard, chunk.picks, picks).row_factors};
   }

@@ -63,7 +63,9 @@ Tensor new_matrix(c10::SymInt tokens, const c10::SymInt& classes,
                   const at::TensorOptions& options) {
   constexpr int64_t kStep = kLineBytes / 2;
   const c10::SymInt pitch = (classes + kStep - 1) / kStep * kStep;
-  return at::empty_strided_symint({std::move(tokens), classes}, {pitch, 1}, options);
+  // The last row gets its padding too.
+  const Tensor whole = at::empty_symint({tokens, pitch}, options);
+  return whole.as_strided_symint({std::move(tokens), classes}, {pitch, 1});
 }
 
 Tensor scale_into(Tensor to, const Tensor& from, const Tensor& factor) {

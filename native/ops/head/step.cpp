@@ -35,7 +35,11 @@ class LibraryStep : public ChunkStep {
 bool suits_own_gemm(const Head& head) {
   const LinearProblem& problem = head.problem;
   const LossOptions& options = problem.options;
-  if (!head.has_own_gemm) return false;
+  // Symbolic sizes occur only while tracing, where either answer gives results of the same shapes.
+  const Tensor& weight = problem.linear_weight;
+  const c10::SymBool has_whole_packs =
+      (weight.sym_size(1) % (kPackBytes / 2)).sym_eq(0).sym_and(weight.sym_numel().sym_gt(0));
+  if (!head.has_own_gemm || !TORCH_STATICALLY_KNOWN_TRUE(has_whole_packs)) return false;
   // Its epilogue has only the quick tanh.
   if (options.softcap &&
       (options.learned_temperature.defined() ||

@@ -14,6 +14,7 @@ struct Chunk {
   Picks picks;
   at::Tensor matrix;  // the logits or their exponentials; undefined if nothing will read them
   at::Tensor shifts;  // of the exponentials
+  at::Tensor room_for_summaries, room_for_row_factors;  // which spare a copy, if given
   bool tracks_stats;
   int64_t first_row;  // for error messages
 };

@@ -59,7 +59,7 @@ Tensor TokenRange::hidden(const Tensor& all) const {
 void TokenRange::put(const Tensor& all, const Tensor& rows) const {
   if (!all.defined()) return;
   if (is_in_place()) {
-    all.narrow(0, first_, count_).copy_(rows);
+    if (!rows.is_alias_of(all)) all.narrow(0, first_, count_).copy_(rows);
   } else {
     all.index_copy_(0, indices_.narrow(0, first_, count_), rows.to(all.scalar_type()));
   }

@@ -22,6 +22,9 @@ class TokenRange {
   // through.
   at::Tensor rows(const at::Tensor& all) const;
   at::Tensor hidden(const at::Tensor& all) const;
+  at::Tensor view_or_nothing(const at::Tensor& all) const {
+    return is_in_place() ? rows(all) : at::Tensor();
+  }
   void put(const at::Tensor& all, const at::Tensor& rows) const;
 
   // From a tensor that broadcasts to the samples.
