@@ -258,8 +258,10 @@ class Draw:
         """An index and its upstream gradient, and the options of log-probabilities."""
         del self.options["reduction"]
         self.scaling_options((0.3, -2.0))
-        self.learn_scales()
-        index = picks_for(samples, classes, self.pick("picks", (None, 1, 2, 5)), self.device)
+        picks = self.pick("picks", (None, 1, 2, 5))
+        if picks in (None, 1):  # with more, a learned scale leaves our kernels for aten's
+            self.learn_scales()
+        index = picks_for(samples, classes, picks, self.device)
         upstream = normal(index.shape, self.dtype, self.device)
         return self.view("index", index), 0.5 if self.chance("one upstream", 0.3) else upstream
 

@@ -27,6 +27,7 @@ from routes import (
     capture,
     check_linear_log_probs,
     check_log_probs,
+    differentiate,
     every_way,
     run_linear,
 )
@@ -65,7 +66,7 @@ def test_options(device, check, dtype, picks, options):
 
 
 @both_functions
-@one_or_more_picks
+@pytest.mark.parametrize("picks", [None, 1])
 @pytest.mark.parametrize("softcap", [None, 4.0])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=dtype_name)
 def test_learned_scales(device, check, dtype, picks, softcap):
@@ -75,6 +76,25 @@ def test_learned_scales(device, check, dtype, picks, softcap):
     }
     x, index = normal((13, 333), dtype, device), picks_for((13,), 333, picks, device)
     check(x, index, softcap=softcap, **scales)
+
+
+@pytest.mark.parametrize("function", ["log_probs", "linear_log_probs"])
+@pytest.mark.parametrize("softcap", [None, 4.0])
+def test_learned_scales_with_several_picks(device, function, softcap):
+    """These come from aten operators, whose error is small only beside a row's largest gradient."""
+    input, linear_weight, _ = random_head(13, 333, torch.float64, device, 16)
+    tensors = {"input": input @ linear_weight.T}
+    if function == "linear_log_probs":
+        tensors = {"input": input, "linear_weight": linear_weight}
+    tensors["logit_scale"] = learned(1.5, input.dtype, device)
+    tensors["temperature"] = learned(0.7, input.dtype, device)
+    leaves = {name: tensor.requires_grad_() for name, tensor in tensors.items()}
+    arguments = leaves | {"index": picks_for((13,), 333, 5, device), "softcap": softcap}
+    upstream = {"loss": normal((13, 5), input.dtype, device)}
+    result = differentiate(getattr(flashloss, function)(**arguments), leaves, upstream)
+    expected = getattr(reference, function)(upstream=upstream, **arguments)
+    for name, tensor in result.items():
+        torch.testing.assert_close(tensor, expected[name].value, rtol=1e-10, atol=1e-12)
 
 
 @one_or_more_picks
