@@ -1,7 +1,6 @@
 """The token accuracy and entropy that `fuse_head` adds to a model's output on request."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -26,16 +25,15 @@ class TokenMetrics(NamedTuple):
             return TokenMetrics(hits / count, stats.entropy.sum() / count)
 
 
-@functools.cache
-def _extend(output_type: type) -> type:
-    fields = [(name, Any, None) for name in TokenMetrics._fields]
-    return dataclasses.make_dataclass(output_type.__name__, fields, bases=(output_type,))
+# DDP and FSDP rebuild an output from its dataclass's fields, so new keys alone would not do.
+_types_with_metrics: dict[type, type] = {}
 
 
 @runs_while_tracing
-def _type_with_metrics(output_type: type) -> type:
-    """DDP and FSDP rebuild an output from its dataclass's fields, so a new key would not do."""
-    return _extend(output_type)
+def _define_type_with_metrics(base: type) -> None:
+    if base not in _types_with_metrics:
+        fields = [(name, Any, None) for name in TokenMetrics._fields]
+        _types_with_metrics[base] = dataclasses.make_dataclass(base.__name__, fields, bases=(base,))
 
 
 def with_metrics(output: Any, metrics: TokenMetrics) -> Any:
@@ -47,5 +45,7 @@ def with_metrics(output: Any, metrics: TokenMetrics) -> Any:
     items = {**output, "token_accuracy": metrics.token_accuracy, "entropy": metrics.entropy}
     if type(output) is dict:
         return items
-    has_fields = hasattr(output, "token_accuracy")  # A model inside this one has added them.
-    return output if has_fields else _type_with_metrics(type(output))(**items)
+    if hasattr(output, "token_accuracy"):  # A model inside this one has added them.
+        return output
+    _define_type_with_metrics(type(output))
+    return _types_with_metrics[type(output)](**items)
