@@ -73,6 +73,17 @@ def test_every_output_and_gradient(device, softcap, scale):
     assert_gradients_near(got[:2], expected[:2], tensors, 2e-5)
 
 
+def test_scored_classes_with_padding_and_repeats(device):
+    tensors, targets = operands(device)
+    scored = torch.randint(CLASSES, (TOKENS, 4), device=device)
+    scored[:, 1], scored[::3, 2:] = scored[:, 0], -1
+    got, expected = ask(tensors, targets, scored=scored), exact(tensors, targets)
+    assert flashloss.stats()["trl"] == {"fused": 1, "fallbacks": {}}
+    scores = expected[5].gather(1, scored.clamp(min=0)) * (scored >= 0)
+    assert_near([got[5]], [scores], 2e-5)
+    assert_gradients_near([got[0], got[5]], [expected[0], scores], tensors, 2e-5)
+
+
 @pytest.mark.parametrize("wanted", OUTPUTS)
 def test_only_what_is_wanted_is_given(wanted):
     got = ask(*operands(), outputs=(wanted,))
@@ -89,7 +100,7 @@ def test_types(device, form):
         got = ask(given, targets)
     expected = exact(tensors, targets)
     assert flashloss.stats()["trl"] == {"fused": 1, "fallbacks": {}}
-    assert_near(got[:4], expected[:4], 2e-2)
+    assert_near(got[:4], expected[:4], 2e-3)  # The logits are not rounded.
     assert_gradients_near(got[:1], expected[:1], tensors, 2e-2)
 
 

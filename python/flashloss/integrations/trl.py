@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._functional import linear_cross_entropy
+from .._log_probs import linear_log_probs
 from .._stats import count_fallback, count_fused
 from ._obstacles import device_obstacle
 from ._patch import Patch
@@ -36,8 +37,6 @@ def _obstacle(request: Request) -> str | None:
         return "tensor subclass"
     if request.support_ids is not None:
         return "support_ids"
-    if request.score_ids is not None:
-        return "score_ids"
     if not set(request.outputs) <= set(Reply._fields):
         return "an unknown output"
     numbers = request.logit_scale, request.temperature, request.final_logit_softcapping
@@ -61,17 +60,20 @@ def _serve(request: Request) -> Reply | None:
     return reply
 
 
+def _head_options(request: Request) -> dict[str, Any]:
+    return {
+        "linear_bias": request.bias,
+        "logits_dtype": torch.float32,  # A ratio of probabilities would magnify their rounding.
+        "logit_scale": request.logit_scale,
+        "softcap": request.final_logit_softcapping,
+        "temperature": request.temperature,
+    }
+
+
 def _head(request: Request, **options: Any) -> Any:
+    options |= _head_options(request)
     return linear_cross_entropy(
-        request.hidden,
-        request.weight,
-        request.targets,
-        linear_bias=request.bias,
-        reduction="none",
-        logit_scale=request.logit_scale,
-        softcap=request.final_logit_softcapping,
-        temperature=request.temperature,
-        **options,
+        request.hidden, request.weight, request.targets, reduction="none", **options
     )
 
 
@@ -86,6 +88,10 @@ def _reply(request: Request) -> Reply:
     results["log_probs"] = -loss.float()
     if "entropy" in wanted:
         results["entropy"] = stats.entropy.float()
+    if request.score_ids is not None:
+        results["score_log_probs"] = linear_log_probs(
+            request.hidden, request.weight, request.score_ids, **_head_options(request)
+        ).float()
     with torch.no_grad():
         if "is_top1" in wanted:
             results["is_top1"] = stats.argmax == request.targets
