@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .._folding import Bias, LearnedScale, Select, Step, read_step
+from .._folding import Select, Step, read_step
 from .._functional import cross_entropy
 from .._stats import count_fallback, count_fused, runs_while_tracing
 from ._head_formula import Formula
@@ -136,8 +136,8 @@ def _apply(function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
 
 
 def _has_plain_operands(step: Step) -> bool:
-    has_tensor = isinstance(step, (Bias, LearnedScale, Select))
-    return not has_tensor or type(step[0]) in (Tensor, torch.nn.Parameter)
+    tensors = [operand for operand in step if isinstance(operand, Tensor)]
+    return all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
 
 
 def _stock_cross_entropy(
