@@ -359,6 +359,10 @@
   dispatch:
     CompositeImplicitAutograd: override::is_enabled
 
+- func: _why_unusable(Device device) -> str
+  dispatch:
+    CompositeImplicitAutograd: ops::why_device_is_unusable
+
 - func: _stats() -> str
   dispatch:
     CompositeImplicitAutograd: override::stats_json

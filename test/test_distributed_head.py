@@ -120,7 +120,8 @@ def a_maximum_far_above_the_target_on_another_rank(device):
         options = way | {"reduction": "none", "return_stats": True, "upstream": upstream}
         result = compare(tensors, my_span(sizes), **options)
         assert_value(result["argmax"][0], sum(sizes) - 1)
-        compare(tensors, my_span(sizes), linear_bias=masked_shard, **options)
+        if len(sizes) > 1:  # a lone shard would be the whole vocabulary
+            compare(tensors, my_span(sizes), linear_bias=masked_shard, **options)
     compare(tensors, my_span(sizes))
 
 

@@ -12,6 +12,12 @@ Tensor times_learned(const Tensor& x, const Tensor& factor) {
   return at::where(infinite, x * factor.detach(), at::where(infinite, 0, x) * factor);
 }
 
+// Autograd's 1 - tanh^2 has no relative accuracy far out, where the slope of a sigmoid has.
+Tensor exact_tanh(const Tensor& x) {
+  const Tensor sign = x.detach().sign();
+  return at::where(x.abs() < 1, x.tanh(), sign * (1 - 2 * (-2 * sign * x).sigmoid()));
+}
+
 struct LogSoftmax {
   Tensor argmax, lse, log_probabilities;
 
@@ -28,7 +34,7 @@ struct LogSoftmax {
                  ? times_learned(x / options.temperature, learned.to(x.scalar_type()).reciprocal())
                  : x / options.temperature;
     };
-    if (options.softcap) z = (z / *options.softcap).tanh() * *options.softcap;
+    if (options.softcap) z = exact_tanh(z / *options.softcap) * *options.softcap;
     const Tensor top = argmax.unsqueeze(-1), max = z.gather(-1, top);
     const Tensor is_top = at::arange(z.sym_size(-1), top.options()) == top;
     const Tensor gap = cooled(at::where(is_top, 0, z - max));

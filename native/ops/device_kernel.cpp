@@ -2,6 +2,8 @@
 
 #include <ATen/Version.h>
 
+#include "generated/Operators.h"
+
 namespace flashloss {
 
 CudaQueries cuda_queries = {};
@@ -14,6 +16,14 @@ const char* why_unusable(c10::Device gpu) {
 
 int64_t capture_id(c10::Device device) {
   return device.is_cuda() && cuda_queries.capture_id ? cuda_queries.capture_id(device.index()) : 0;
+}
+
+std::string ops::why_device_is_unusable(c10::Device device) {
+  if (device.is_cpu()) return "";
+  if (!device.is_cuda()) return "flashloss runs on CUDA and the CPU";
+  const c10::DeviceGuard guard(device);
+  const char* const reason = why_unusable(guard.current_device());
+  return reason ? reason : "";
 }
 
 int cpu_capability() {

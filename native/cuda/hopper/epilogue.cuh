@@ -15,7 +15,7 @@ inline constexpr int kBoxBytes = kBoxTokens * kBoxClasses * 2;
 // start, since the epilogue would have to wait for the load.
 struct TokenFacts {
   int target_column;
-  double hint;
+  float hint;
 };
 
 // As the tensor cores leave them, a thread holds two tokens, eight apart. Of each it has two
@@ -52,10 +52,10 @@ class Epilogue {
     for (int row = 0; row < 2; ++row) {
       best[row] = in_row(best[row], [](float a, float b) { return core::at_least(a, b); });
       max[row] = scaling.max_score(best[row], kCapped);
-      const double exponent = scaling.exponent(max[row]);
+
       const int holder = first_lane + lane() / 4 + 8 * row;
-      const double hint = __shfl_sync(0xffffffff, facts.hint, holder);
-      factors[row] = core::hardware_exp2(float(exponent - shift_for(exponent, hint)));
+      factors[row] = core::hardware_exp2(
+          shifted_exponent(scaling, max[row], __shfl_sync(0xffffffff, facts.hint, holder)));
       store_target_logit(row, __shfl_sync(0xffffffff, facts.target_column, holder) - first_class_,
                          scaling.direction);
       if constexpr (kStats) leaders[row] = find_leader(row, best[row]);
@@ -102,6 +102,17 @@ class Epilogue {
   __device__ __forceinline__ void for_each(Visit visit) const {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) visit(row_of(i), column_of(i), x_[i]);
+  }
+
+  // float64 shares its unit with the other group's products and would wait for them, so it is kept
+  // for the rare tile that may need a shift of its own.
+  static __device__ __forceinline__ float shifted_exponent(const OrientedScaling& scaling,
+                                                           float max, float hint) {
+    const float above_hint = fmaf(max, scaling.rate, -hint);
+    if (above_hint < core::kHighestExponent) return above_hint;
+    asm volatile("" : "+f"(max));  // which keeps what follows behind the branch
+    const double exponent = scaling.exponent(max);
+    return float(exponent - shift_for(exponent, hint));
   }
 
   // Calls visit(row, column, logit, that class's value).
@@ -191,8 +202,7 @@ class Epilogue {
 
   __device__ __forceinline__ void store(const uint32_t* pairs, int box, const CUtensorMap& matrix,
                                         uint32_t buffer) const {
-    buffer += box % BUFFERS * kBoxBytes;
-    if (lane() == 0) await_stores<BUFFERS - 1>();
+    if (lane() == 0) await_stores();
     __syncwarp();
     // The copy expects each row's 16-byte packs swizzled by the row's number.
     const int row = lane() % kBoxTokens;

@@ -4,17 +4,11 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdlib>
+
 #include <stdexcept>
 #include <string>
 
-#ifndef LOOP
-#define LOOP 1
-#define BUFFERS 1
-#define STAGES 5
-#endif
 #include "cuda/hopper/epilogue.cuh"
-#define kGemmStages STAGES
 
 namespace flashloss::cuda::hopper {
 namespace {
@@ -29,16 +23,14 @@ constexpr int kMostDevices = 128;  // torch numbers them with a signed byte
 // The places in shared memory. A stage holds one step's operands.
 struct Shared {
   static constexpr int kBuffers = kGemmStages * (kInputBytes + kWeightBytes);
-  static constexpr int kBarriers = kBuffers + 2 * kGroupWarps * kBoxBytes * BUFFERS;
+  static constexpr int kBarriers = kBuffers + 2 * kGroupWarps * kBoxBytes;
   static constexpr int kBytes = kBarriers + 8 * (2 * kGemmStages + 2) + kSwizzleAlignment;
 
   uint32_t base;
 
   __device__ uint32_t input(int stage) const { return base + stage * (kInputBytes + kWeightBytes); }
   __device__ uint32_t weight(int stage) const { return input(stage) + kInputBytes; }
-  __device__ uint32_t buffer(int warp) const {
-    return base + kBuffers + warp * kBoxBytes * BUFFERS;
-  }
+  __device__ uint32_t buffer(int warp) const { return base + kBuffers + warp * kBoxBytes; }
   __device__ uint32_t filled(int stage) const { return base + kBarriers + 8 * stage; }
   __device__ uint32_t emptied(int stage) const { return filled(kGemmStages + stage); }
   __device__ uint32_t turn(int group) const { return filled(2 * kGemmStages + group); }
@@ -151,12 +143,8 @@ __device__ __forceinline__ void multiply_tiles(const Parameters& parameters, Sha
     release(previous);
     ring.advance(parameters.steps);  // past the other group's tile
 
-    // One copy of the code serves both halves, since fetching it is a large part of its time.
-#if LOOP
+    // One copy of the code serves both halves, which saves registers.
 #pragma unroll 1
-#else
-#pragma unroll
-#endif
     for (int half = 0; half < 2; ++half) {
       Epilogue<kCapped, kStats>(parameters.call, parameters.workspace, upper,
                                 first_token + half * kTileTokens / 2, place.y)
@@ -164,7 +152,7 @@ __device__ __forceinline__ void multiply_tiles(const Parameters& parameters, Sha
       if (half == 0) memcpy(upper, lower, sizeof(upper));
     }
   }
-  if (lane == 0) await_stores<0>();
+  if (lane == 0) await_stores();
 }
 
 template <bool kCapped, bool kStats>
@@ -261,10 +249,9 @@ void launch_gemm(const Launch& launch, const LogitsGemmCall& call, const Workspa
         map_matrix(call.matrix, call.tokens, call.classes, call.matrix_pitch, kBoxTokens);
   }
   const int token_tiles = workspace.padded_tokens / kClusterTokens;
-  int64_t band_bytes = kGemmBandBytes;
-  if (const char* sweep = getenv("BAND_MIB")) band_bytes = int64_t(atoi(sweep)) << 20;  // SWEEP
+
   const int64_t bands =
-      core::divide_up(2 * int64_t(workspace.padded_tokens) * call.hidden, band_bytes);
+      core::divide_up(2 * int64_t(workspace.padded_tokens) * call.hidden, kGemmBandBytes);
   parameters.schedule = {token_tiles, workspace.class_tiles,
                          int(core::divide_up(token_tiles, bands))};
 

@@ -87,9 +87,8 @@ __device__ __forceinline__ void store_box(uint32_t from, const CUtensorMap& map,
 }
 
 // Returns once this thread's stores have read their shared memory.
-template <int kStillRunning>
 __device__ __forceinline__ void await_stores() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kStillRunning) : "memory");
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // Lets the copy engine see what this thread wrote to shared memory.

@@ -58,13 +58,15 @@ __global__ void __launch_bounds__(kBlockThreads)
   const bool has_target = label.kept && uint64_t(column) < uint64_t(call.classes);
   // Any hint gives right results, unless it is far above the row's maximum. So it comes from a real
   // logit, less what rounding could have added, or else is lower than all.
-  double hint = std::numeric_limits<double>::lowest();
+  float hint = -float(core::kInfinity);
   if (call.output == LogitsGemmCall::Output::kExponentials && token < call.tokens) {
     const Logit logit = logit_of(call, token, has_target ? column : 0);
     const float lowered = logit.value * scaling.direction - logit.magnitude * 0x1p-12f;
     const double exponent =
         scaling.exponent(scaling.max_score(lowered, call.scaling_options.softcap != 0));
-    if (isfinite(lowered) && isfinite(exponent)) hint = floor(exponent) + kHintAboveTarget;
+    if (isfinite(lowered) && isfinite(exponent)) {
+      hint = __double2float_rd(floor(exponent) + kHintAboveTarget);
+    }
   }
   if (threadIdx.x % kWarpThreads != 0) return;
   workspace.hints[token] = hint;
@@ -174,11 +176,10 @@ void launch_all(const Launch& launch, const LogitsGemmCall& call) {
                       kExpGaps + call.tracks_stats};
   const size_t tokens = workspace.padded_tokens,
                fields = workspace.soft_field + 2 * bool(call.soft_targets);
-  const Scratch scratch =
-      allocate_scratch(tokens * (sizeof(double) + sizeof(int) +
-                                 sizeof(float) * (1 + fields * workspace.class_tiles)) +
-                       sizeof(OrientedScaling));
-  workspace.hints = static_cast<double*>(scratch.get());
+  const Scratch scratch = allocate_scratch(
+      tokens * (sizeof(int) + sizeof(float) * (2 + fields * workspace.class_tiles)) +
+      sizeof(OrientedScaling));
+  workspace.hints = static_cast<float*>(scratch.get());
   workspace.target_columns = reinterpret_cast<int*>(workspace.hints + tokens);
   workspace.target_logits = reinterpret_cast<float*>(workspace.target_columns + tokens);
   workspace.fields = workspace.target_logits + tokens;

@@ -49,7 +49,7 @@ struct Workspace {
   int class_tiles;
   int soft_field;
   OrientedScaling* scaling;
-  double* hints;
+  float* hints;         // whole numbers, or minus infinity
   int* target_columns;  // -1 if the target is ignored, or another shard's
   float* target_logits;
   float* fields;

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kVariant>)
   const CrossEntropyCall& call = with_scaling_loaded<Slice::kGeneral>(given);
   const auto team = Slice::team_of(cut.team);
   for_each_slice<Slice>(call, runs, [&](const Slice& run, int run_index) {
-    const bool has_row = run.count > 0;
+    const bool has_row = run.row < call.samples.count;  // which may be empty, in a shard
     const RowTarget target = has_row ? RowTarget(call, run.row) : RowTarget();
     const auto all_logits = run.in(call.logits);
     const int first = run_index * run_length, end = min(first + run_length, cut.slices);
