@@ -163,6 +163,7 @@ def cross_entropy(
     partial_lse=None,
     return_stats=False,
     input_slack=None,
+    input_dtype=None,
 ):
     dim = min(1, input.dim() - 1) if dim is None else dim
     x = wide(input).movedim(dim, -1)
@@ -182,7 +183,7 @@ def cross_entropy(
         each.item() if torch.is_tensor(each) else each for each in (logit_scale, temperature)
     )
     z, blur, slope, slope_roundings = transform(
-        x, logit_scale, softcap, temperature, input.element_size() == 2
+        x, logit_scale, softcap, temperature, (input_dtype or input.dtype).itemsize == 2
     )
     input_slack = 0 if input_slack is None else torch.where(kept, input_slack, 0)
     blur = blur + input_slack * abs(slope)
@@ -286,7 +287,8 @@ def linear_cross_entropy(
         slack = slack + rounding * (narrow.eps / epsilon / 2)
     if exact_logits:
         logits, slack = logits.to(input.dtype), None
-    result = cross_entropy(logits, target, upstream, dim=-1, input_slack=slack, **options)
+    options |= {"dim": -1, "input_slack": slack, "input_dtype": input.dtype}
+    result = cross_entropy(logits, target, upstream, **options)
 
     gradient = result["grad_input"]
     size = gradient.value.abs()

@@ -10,15 +10,19 @@ namespace flashloss::ops {
 
 int64_t count_kept_targets(const at::Tensor& target, int64_t ignore_index, int64_t classes) {
   check_storage("target", target);
-  Binding binding(at::kCPU);
-  const core::IndexTargets targets = bind_targets(binding, target.cpu(), ignore_index, classes);
-  int64_t kept = 0;
+  const at::Tensor on_host = target.cpu().to(at::kLong).contiguous();
+  const int64_t* const values = on_host.const_data_ptr<int64_t>();
+  const core::IndexTargets targets{.ignore_index = ignore_index, .classes = classes};
+  // A GPU is idle meanwhile, so the loop has no branch.
+  int64_t kept = 0, faults = 0;
   for (int64_t row = 0, rows = target.numel(); row < rows; ++row) {
-    const core::Label label = targets.at(row);
-    TORCH_CHECK_INDEX(!label.out_of_range, "Target ", label.value,
-                      " is out of bounds. flashloss: target ", label.value, " in row ", row,
+    kept += (uint64_t(values[row]) < uint64_t(classes)) & (values[row] != ignore_index);
+    faults += (uint64_t(values[row]) >= uint64_t(classes)) & (values[row] != ignore_index);
+  }
+  for (int64_t row = 0; faults > 0; ++row) {
+    TORCH_CHECK_INDEX(!targets.label_of(values[row]).out_of_range, "Target ", values[row],
+                      " is out of bounds. flashloss: target ", values[row], " in row ", row,
                       " is out of range for ", classes, " classes");
-    kept += label.kept;
   }
   return kept;
 }

@@ -140,7 +140,9 @@ class Catalog:
             )
 
     def _linear(self) -> Iterator[Case]:
-        case = partial(Case, group="linear", clock=WallTime(steps=1, rounds=7), baseline=BARE_GEMMS)
+        case = partial(
+            Case, group="linear", clock=WallTime(steps=1, rounds=15), baseline=BARE_GEMMS
+        )
         large, narrow = self._linear_ce(16384, 4096, 128256), self._linear_ce(32768, 768, 50304)
         medium = self._linear_ce(16384, 2048, 128256)
         yield case("linear-128k", workload=large, target=1.03, target_bytes=int(3.1 * _GIB))
@@ -167,7 +169,7 @@ class Catalog:
             ("short", self._linear_log_probs(4096, 2048, 128256), 1.10, None),
             ("same-upstream", replace(trained, same_upstream=True), 1.10, 2.1),
         ]:
-            clock, target_bytes = WallTime(steps=1, rounds=7), int(gib * _GIB) if gib else None
+            clock, target_bytes = WallTime(steps=1, rounds=15), int(gib * _GIB) if gib else None
             yield Case(
                 f"log-probs-{name}", "log-probs", workload, clock, BARE_GEMMS, target, target_bytes
             )

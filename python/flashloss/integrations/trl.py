@@ -60,8 +60,18 @@ def _serve(request: Request) -> Reply | None:
     return reply
 
 
+def _chunk_size(request: Request) -> int | None:
+    """Half the head's largest chunk, so that switching on takes no more memory than TRL's own head.
+
+    A batch that fits one whole chunk is left so, since it needs no float32 sum and saves a GEMM.
+    """
+    fitting = 2**30 // (len(request.weight) * request.hidden.element_size())
+    return None if request.targets.numel() <= fitting else max(fitting // 512, 1) * 256
+
+
 def _head_options(request: Request) -> dict[str, Any]:
     return {
+        "chunk_size": _chunk_size(request),
         "linear_bias": request.bias,
         "logits_dtype": torch.float32,  # A ratio of probabilities would magnify their rounding.
         "logit_scale": request.logit_scale,
