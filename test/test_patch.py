@@ -46,7 +46,7 @@ def test_patch_is_applied_once_and_undone(library, when):
     patch, install = library
     install("import the_patch; the_patch.enable()\n" * (when == "during") + "value = 3")
     if when == "before":
-        patch.enable()
+        patch.enable(), patch.disable(), patch.enable()
         assert "trl" not in sys.modules
     module = importlib.import_module("trl.inner")
     if when == "after":
@@ -55,7 +55,14 @@ def test_patch_is_applied_once_and_undone(library, when):
     patch.enable()
     assert module.value == 6
     patch.disable()
-    assert module.value == 3 and patch not in sys.meta_path
+    assert module.value == 3
+
+
+def test_patch_that_is_disabled_before_the_import_does_nothing(library):
+    patch, install = library
+    install("value = 3")
+    patch.enable(), patch.disable()
+    assert importlib.import_module("trl.inner").value == 3
 
 
 def test_failed_import_is_patched_when_it_is_tried_again(library, monkeypatch):

@@ -11,12 +11,16 @@ _waiting: dict[str, list[Callable[[], None]]] = {}
 
 def when_imported(name: str, action: Callable[[], None]) -> None:
     """Runs `action` once, as soon as the module of this full name has been imported."""
-    if name in sys.modules:
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if spec is not None and not getattr(spec, "_initializing", False):
         action()
         return
-    _waiting.setdefault(name, []).append(action)
+    if action not in _waiting.setdefault(name, []):
+        _waiting[name].append(action)
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
+    if spec is not None:  # With FLASHLOSS_ENABLE, that module's `import torch` brought us here.
+        _watch(spec)
 
 
 class _Finder:
@@ -29,21 +33,21 @@ class _Finder:
         for finder in sys.meta_path[sys.meta_path.index(_Finder) + 1 :]:
             spec = finder.find_spec(name, path, target)
             if spec is not None:
-                spec.loader = spec.loader and _Loader(spec.loader)  # type: ignore[assignment]
+                _watch(spec)
                 return spec
         return None
 
 
-class _Loader:
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
+def _watch(spec: Any) -> None:
+    """Python has no hook for the end of an import that is under way, but it marks the spec then."""
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+    class WatchedSpec(type(spec)):  # type: ignore[misc]
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, value)
+            if name == "_initializing" and not value:
+                self.__class__ = WatchedSpec.__base__  # type: ignore[assignment]
+                if self.name in sys.modules:  # It is not there if its import failed.
+                    for action in _waiting.pop(self.name, []):
+                        action()
 
-    def exec_module(self, module: Any) -> None:
-        name = module.__spec__.name
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        for action in _waiting.pop(name, []):
-            action()
+    spec.__class__ = WatchedSpec

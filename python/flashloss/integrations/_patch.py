@@ -2,10 +2,10 @@
 
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import PathFinder
 from types import ModuleType
-from typing import Any
 
+from .._imports import when_imported
 from .._stats import Route, count_fallback
 
 
@@ -14,7 +14,7 @@ class HasMoved(Exception):
 
 
 class Patch:
-    """A switch that `change`s a module of a library. It is also the import hook that waits for it.
+    """A switch that `change`s a module of a library.
 
     Args:
         change: Patches the module, and returns the function that undoes that. If the module is not
@@ -26,67 +26,36 @@ class Patch:
     ) -> None:
         self._library, self._module, self._change = library, module, change
         self._undo: Callable[[], None] | None = None
-
-    @property
-    def is_enabled(self) -> bool:
-        return self in sys.meta_path
+        self.is_enabled = False
 
     def enable(self) -> None:
-        if self.is_enabled:
-            return
-        sys.meta_path.insert(0, self)
-        for name in (self._library, self._module):
-            spec = getattr(sys.modules.get(name), "__spec__", None)
-            # With FLASHLOSS_ENABLE, this very module's `import torch` may have brought us here.
-            if getattr(spec, "_initializing", False):
-                _after_import(spec, self._imported)
-            elif spec is not None:
-                self._imported(name)
+        if not self.is_enabled:
+            self.is_enabled = True
+            when_imported(self._library, self._look_for_module)
+            when_imported(self._module, self._apply)
 
     def disable(self) -> None:
-        if self.is_enabled:
-            sys.meta_path.remove(self)
+        self.is_enabled = False
         if self._undo is not None:
             self._undo()
             self._undo = None
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name not in (self._library, self._module):
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target)
-            if spec is not None:
-                _after_import(spec, self._imported)
-                return spec
-        return None
+    def _look_for_module(self) -> None:
+        if self.is_enabled and not _has_module(sys.modules[self._library], self._module):
+            self._give_up(f"it has no module {self._module}")
 
-    def _imported(self, name: str) -> None:
-        if not self.is_enabled or name not in sys.modules:  # It is not there if its import failed.
-            return
-        library = sys.modules[self._library]
+    def _apply(self) -> None:
         try:
-            if name == self._module:
-                self._undo = self._change(sys.modules[name])
-            elif not _has_module(library, self._module):
-                raise HasMoved(f"it has no module {self._module}")
+            if self.is_enabled:
+                self._undo = self._change(sys.modules[self._module])
         except HasMoved as difference:
-            version = getattr(library, "__version__", "of an unknown version")
-            reason = f"{self._library} {version} is not supported"
-            warning = f"{reason} by flashloss and runs as it is, because {difference}"
-            count_fallback(self._library, reason, warning)
+            self._give_up(str(difference))
 
-
-def _after_import(spec: Any, callback: Callable[[str], None]) -> None:
-    """Python has no hook for the end of an import that is under way, but it marks the spec then."""
-
-    class WatchedSpec(type(spec)):  # type: ignore[misc]
-        def __setattr__(self, name: str, value: Any) -> None:
-            super().__setattr__(name, value)
-            if name == "_initializing" and not value:
-                self.__class__ = WatchedSpec.__base__  # type: ignore[assignment]
-                callback(self.name)
-
-    spec.__class__ = WatchedSpec
+    def _give_up(self, difference: str) -> None:
+        version = getattr(sys.modules[self._library], "__version__", "of an unknown version")
+        reason = f"{self._library} {version} is not supported"
+        warning = f"{reason} by flashloss and runs as it is, because {difference}"
+        count_fallback(self._library, reason, warning)
 
 
 def _has_module(library: ModuleType, name: str) -> bool:
