@@ -345,6 +345,42 @@ def test_size_decides_between_inductor_the_loss_and_the_head(
         assert outcomes() == ((1, {}) if expected else (0, {"small loss": 1}))
 
 
+def test_float32_bias_leaves_the_head_in_the_type_of_autocast(
+    device, override, compiler, monkeypatch
+):
+    def bart(h, w, b, t):
+        with torch.autocast(device, torch.bfloat16):
+            return flat(F.linear(h, w) + b, t)
+
+    def record(*arguments, **keywords):
+        types.append(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device))
+        return flashloss.linear_cross_entropy(*arguments, **keywords)
+
+    types = []
+    monkeypatch.setattr(replacement, "linear_cross_entropy", record)
+    assert_like_stock(torch.compile(bart, fullgraph=True), bart, draw(device), torch.bfloat16)
+    assert set(types) == {torch.bfloat16}
+
+
+def test_float32_bias_is_not_rounded_into_a_16_bit_head(device, override, compiler):
+    def biased(h, w, b, t):
+        return flat(F.linear(h, w) + (b.float() + 300), t)
+
+    assert_like_stock(torch.compile(biased, fullgraph=True), biased, draw(device, torch.bfloat16))
+    assert outcomes() == (0, {FUSED: 1})
+
+
+def test_write_through_out_is_kept(device, override, compiler):
+    @torch.no_grad()
+    def score(logits, index, result):
+        torch.gather(logits.log_softmax(-1), -1, index, out=result)
+
+    logits, index = torch.randn(4, CLASSES, device=device), torch.arange(4, device=device)[:, None]
+    result = logits.new_zeros(4, 1)
+    torch.compile(score, fullgraph=True)(logits, index, result)
+    torch.testing.assert_close(result, logits.log_softmax(-1).gather(-1, index))
+
+
 def test_unreduced_head_runs_if_it_may_keep_its_logits(device, override, compiler, calls):
     with flashloss.configure(max_saved_bytes=1 << 20):
         compiled = torch.compile(log_softmax_and_gather)

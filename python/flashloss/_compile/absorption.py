@@ -15,6 +15,7 @@ from .._folding import (
     Slice,
     Step,
     Tanh,
+    can_join_head,
     is_whole,
     read_step,
 )
@@ -179,12 +180,16 @@ def _read_head(loss: Loss, timeline: Timeline) -> Head | None:
     else:
         return None
     operands = [operand for operand in (hidden, weight, bias) if operand is not None]
+    dtype = value_of(node).dtype
+    autocasts = value_of(weight).dtype != dtype
     fits = (
         value_of(weight).ndim == 2
         and (bias is None or (added_bias is None and _has_one_for_each_row(bias, weight)))
+        and (added_bias is None or can_join_head(value_of(added_bias), dtype, autocasts))
         and can_move(node, operands, loss, timeline)
     )
-    return Head(hidden, weight, bias or added_bias, classes, [*absorbed, node]) if fits else None
+    head = Head(hidden, weight, bias or added_bias, classes, dtype, [*absorbed, node])
+    return head if fits else None
 
 
 def _is_prefix(part: slice) -> bool:

@@ -59,7 +59,7 @@ def _is_cheap(node: Node, tail: Collection[Node]) -> bool:
         # The tail must write to none of the body's tensors, not even through a view.
         is_known = bool(node.args) and node.args[0] in tail
     else:
-        is_known = name in ARITHMETIC and "out" not in node.kwargs
+        is_known = name in ARITHMETIC
     counts = [count_elements(tensor.shape) for tensor in tensors_of(node)]
     return is_known and all(count is not None and count <= _MOST_TAIL_ELEMENTS for count in counts)
 

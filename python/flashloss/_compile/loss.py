@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
 from .._folding import Scaling
@@ -22,6 +23,8 @@ class Head(NamedTuple):
     weight: Node
     bias: Node | None
     classes: int | None
+    dtype: torch.dtype
+    """The type of the matrix product, which autocast may have chosen."""
     absorbed: list[Node]
 
 

@@ -32,8 +32,11 @@ def value_of(argument: Any) -> Any:
 
 
 def name_of(node: Any) -> str:
-    """One name for `x.f()`, `x.f`, `torch.f(x)`, `F.f(x)` and `operator.f(x)`, or else ""."""
-    if not isinstance(node, Node):
+    """One name for `x.f()`, `x.f`, `torch.f(x)`, `F.f(x)` and `operator.f(x)`, or else "".
+
+    A call with `out=` has no name, because no rule here expects its write.
+    """
+    if not isinstance(node, Node) or "out" in node.kwargs:
         return ""
     if node.op == "call_method":
         return str(node.target)

@@ -57,9 +57,10 @@ def _read_cross_entropy(node: Node) -> Loss:
 
 
 def _read_chunked_head(node: Node, operator: Node, call: dict[str, Any]) -> Loss:
-    if call["acc_policy"] == "accurate" and value_of(call["input"]).element_size() < 4:
+    dtype = value_of(call["input"]).dtype
+    if call["acc_policy"] == "accurate" and dtype.itemsize < 4:
         raise Refusal("acc_policy")
-    head = Head(call["input"], call["linear_weight"], call["linear_bias"], None, [operator])
+    head = Head(call["input"], call["linear_weight"], call["linear_bias"], None, dtype, [operator])
     return Loss(
         node,
         head.hidden,

@@ -91,7 +91,7 @@ def replace(loss: Loss) -> Node:
     arguments = (
         head.hidden if head else loss.logits,
         loss.target,
-        *((*head[1:4], value_of(loss.logits).dtype) if head else [None] * 4),
+        *((head.weight, head.bias, head.classes, head.dtype) if head else [None] * 4),
         loss.class_dim,
         bounds,
         loss.weight,

@@ -87,7 +87,7 @@ def _writes_elsewhere(node: Node, tensors: list[torch.Tensor]) -> bool:
 
 
 def _is_read_only(node: Node) -> bool:
-    return "out" not in node.kwargs and (
+    return (
         name_of(node) in _READ_ONLY
         or node.op in ("placeholder", "get_attr")
         or qualified_name(node).startswith("flashloss")

@@ -17,14 +17,20 @@ from .._folding import (
     Slice,
     Step,
     Tanh,
+    can_join_head,
     is_whole,
 )
 from .._functional import linear_cross_entropy
 
 
-def _as_of_now(operand: Tensor) -> Tensor:
+def _alias(operand: Tensor) -> Tensor:
     """An alias that gets a gradient if the operand does now, whatever is done to that later."""
     return operand[...] if operand.requires_grad and torch.is_grad_enabled() else operand.detach()
+
+
+def _as_of_now(operand: Tensor) -> Tensor:
+    """Compiled code cannot check for a later write, so it takes a copy, which Inductor may drop."""
+    return operand.clone() if torch.compiler.is_compiling() else _alias(operand)
 
 
 class Formula(NamedTuple):
@@ -44,7 +50,7 @@ class Formula(NamedTuple):
         casts = torch.is_autocast_enabled(device_type) and hidden.dtype != torch.float64
         return Formula(
             _as_of_now(hidden),
-            _as_of_now(weight),
+            _alias(weight),
             None if bias is None else _as_of_now(bias),
             torch.get_autocast_dtype(device_type) if casts else None,
         )
@@ -73,8 +79,8 @@ class Formula(NamedTuple):
                 weight, bias = weight[step.classes], None if bias is None else bias[step.classes]
         elif isinstance(step, Bias):
             is_unscaled = scaling.scale == 1 and scaling.cap is None and learned_scale is None
-            fits = (hidden.dtype,) if autocast_dtype is None else (autocast_dtype, torch.float32)
-            if not is_unscaled or step.values.dtype not in fits:
+            fits = can_join_head(step.values, autocast_dtype or hidden.dtype, bool(autocast_dtype))
+            if not (is_unscaled and fits):
                 return None
             values = _as_of_now(step.values).reshape(-1)
             bias = values if bias is None else bias + values
