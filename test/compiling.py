@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import flashloss
+from flashloss import _devices
 from flashloss._compile import policy
 from stock import assert_agree, copied, switched_off, upstream_for
 
@@ -51,6 +52,14 @@ def compiler(tiny_losses_count, monkeypatch):
         "torch._inductor.compile_fx.compile_fx", lambda module, inputs, **_: backend(module, inputs)
     )
     return seen
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    """Tells the Python routes that the build has no code for any device, and gives their reason."""
+    monkeypatch.setattr(torch.ops.flashloss, "_why_unusable", lambda device: "no code")
+    monkeypatch.setattr(_devices, "_has_kernels", _devices._has_kernels.__wrapped__)
+    return "not built for this GPU"
 
 
 def draw(device, dtype=torch.float32, batch=BATCH):

@@ -17,11 +17,11 @@ from compiling import (
     assert_like_stock,
     compiler,
     draw,
+    no_kernels,
     outcomes,
     tiny_losses_count,
 )
-from flashloss import _library
-from flashloss._compile import policy, rewrite, torch_internals
+from flashloss._compile import policy, torch_internals
 from stock import assert_agree, copied, switched_off
 
 
@@ -101,14 +101,9 @@ def test_small_losses_do_not_recompile_with_the_switch(device, compiler, monkeyp
     assert outcomes() == (0, {"small loss": 1})
 
 
-def test_gpu_that_the_build_lacks_stays_stock(device, override, compiler, monkeypatch):
-    def refuse(*arguments):
-        raise RuntimeError("flashloss has no code for this GPU")
-
-    monkeypatch.setattr(rewrite, "has_kernels", _library.has_kernels.__wrapped__)
-    monkeypatch.setattr(torch.ops.flashloss, "cross_entropy_forward", refuse)
+def test_gpu_that_the_build_lacks_stays_stock(device, override, compiler, no_kernels):
     assert_like_stock(torch.compile(head_loss), head_loss, draw(device))
-    assert outcomes() == (0, {_library.NO_KERNELS: 1})
+    assert outcomes() == (0, {no_kernels: 1})
 
 
 class Capped(torch.nn.Module):

@@ -6,6 +6,7 @@ import inspect
 import pickle
 import sys
 import types
+import warnings
 import weakref
 from functools import partial
 
@@ -275,3 +276,27 @@ def test_model_pickled_by_the_first_release_is_fused(monkeypatch):
     assert_fused(model, stock, batch)
     assert_fused(copy.deepcopy(model), stock, batch)
     assert_fused(fuse_head(model), stock, batch, run=model.forward)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_model_pickled_by_the_first_release_is_fused_when_compiled(monkeypatch, fullgraph):
+    torch.compiler.reset()
+    stock, shapes = make_model(), []
+    stock.model.layers = stock.model.layers[:0]  # They take long to compile.
+    model = pickle.loads(pickled_by_the_first_release(stock, monkeypatch))
+
+    def record(graph, inputs):
+        def run(*inputs):
+            results = graph(*inputs)
+            shapes.extend(result.shape for result in results)
+            return results
+
+        return run
+
+    run = torch.compile(model, backend=record, fullgraph=fullgraph)
+    with warnings.catch_warnings():  # The first call is under way before the model is upgraded.
+        warnings.filterwarnings("ignore", "fuse_head.*fullgraph")
+        compare_step(model, stock, make_batch(), run=run)
+    shapes.clear()
+    assert_fused(model, stock, make_batch(), run=run)
+    assert shapes == [()]  # The loss leaves the graph, and the logits do not.

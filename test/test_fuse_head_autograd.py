@@ -197,12 +197,44 @@ def test_model_with_a_graph_break_is_fused():
     assert_fused(model, stock, make_batch(), run=run)
 
 
-def test_forward_that_was_compiled_first_is_right_unfused():
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_forward_that_was_compiled_first(fullgraph):
     torch.compiler.reset()
     stock = bare(lambda x: x)
     model = copy.deepcopy(stock)
-    model.forward = torch.compile(model.forward, backend="eager", fullgraph=True)
-    assert_unfused(fuse_head(model), stock, make_batch(), "compiled before fuse_head")
+    model.forward = torch.compile(model.forward, backend="aot_eager", fullgraph=fullgraph)
+    if fullgraph:
+        assert_unfused(fuse_head(model), stock, make_batch(), "fullgraph=True")
+    else:
+        assert_fused(fuse_head(model), stock, make_batch())
+
+
+def test_compiled_model_may_overwrite_an_added_bias_before_the_loss():
+    def process(logits):
+        prior = torch.linspace(-2, 2, VOCABULARY)
+        logits = logits + prior
+        prior.zero_()
+        return logits
+
+    torch.compiler.reset()
+    stock = bare(process)
+    model = fused_copy(stock)
+    run = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_fused(model, stock, make_batch(), run=run)
+
+
+def test_fullgraph_function_is_given_real_logits():
+    def criterion(logits, labels):
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten()) + logits.square().mean()
+
+    torch.compiler.reset()
+    stock = bare(lambda x: (x / 2).tanh())
+    stock.criterion = criterion
+    model = fused_copy(stock)
+    model.criterion = torch.compile(criterion, backend="aot_eager", fullgraph=True)
+    assert_unfused(model, stock, make_batch(), "fullgraph=True")
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_unfused(model, stock, make_batch(), "fullgraph=True")
 
 
 @pytest.mark.parametrize("after_the_loss", [False, True])

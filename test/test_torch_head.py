@@ -12,6 +12,7 @@ from compiling import (
     assert_like_stock,
     compiler,
     draw,
+    no_kernels,
     outcomes,
     tiny_losses_count,
 )
@@ -51,6 +52,11 @@ def test_served(device, override, chunking, dtype, keywords):
     function = head(chunking, **keywords)
     assert_like_stock(function, function, draw(device, dtype))
     assert counts() == (1, {})
+
+
+def test_gpu_that_the_build_lacks_stays_stock(device, override, no_kernels):
+    assert_like_stock(head(), head(), draw(device))
+    assert counts() == (0, {no_kernels: 1})
 
 
 def test_one_sample_with_class_weights_and_a_chunk_size(device, override):

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._compile.torch_internals import is_plain, is_watched
+from ._devices import device_obstacle
 from ._functional import linear_cross_entropy
-from ._library import NO_KERNELS, has_kernels
 from ._stats import count_fallback, count_fused
 
 _NAME: Final = "linear_cross_entropy"
@@ -90,7 +90,7 @@ def _refuse(input: Tensor, linear_weight: Any, target: Any, keywords: dict[str, 
         return "invalid option"
     if options is not None and options.acc_policy == "accurate" and input.element_size() < 4:
         return "acc_policy"
-    return None if has_kernels(input.device) else NO_KERNELS
+    return device_obstacle(input.device)
 
 
 def _autocasts(input: Tensor, options: Any) -> bool:

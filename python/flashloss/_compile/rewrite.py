@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from .._library import NO_KERNELS, has_kernels
+from .._devices import device_obstacle
 from .._override import is_enabled
 from .._settings import read_setting
 from .._stats import count_fallback, count_fused
@@ -106,8 +106,8 @@ def _rewrite(
     losses = []
     for loss in found:
         try:
-            if not has_kernels(value_of(loss.root).device):
-                raise Refusal(NO_KERNELS)
+            if obstacle := device_obstacle(value_of(loss.root).device):
+                raise Refusal(obstacle)
             if not loss.is_chunked_head:
                 policy.check_order(loss, timeline)
                 absorb(loss, timeline)

@@ -5,13 +5,15 @@ import importlib
 import operator
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .._imports import when_imported
 from .._library import build_identity
+from .._stats import runs_while_tracing
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -87,6 +89,17 @@ def uncompiled(function: _Function) -> _Function:
     return function
 
 
+def only_inlined(function: _Function) -> _Function:
+    """Lets Dynamo trace `function` as a part of its caller, but never compile it alone."""
+
+    def mark() -> None:
+        if _exist("torch._dynamo.eval_frame:skip_code"):
+            torch._dynamo.eval_frame.skip_code(function.__code__)
+
+    when_imported("torch._dynamo", mark)
+    return function
+
+
 def put_build_in_cache_keys() -> None:
     """The keys of Inductor's and AOTAutograd's caches hold an operator's name, but not its body."""
     if not _exist("torch._inductor.codecache:FxGraphHashDetails"):
@@ -126,6 +139,25 @@ def _current_frame() -> Any:
     return getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
 
 
+@runs_while_tracing
+def forbids_graph_breaks() -> bool:
+    """Whether Dynamo is tracing with `fullgraph=True`, or the like."""
+    frame = _current_frame()
+    return any(getattr(frame, name, False) for name in ("one_graph", "error_on_graph_break"))
+
+
+@runs_while_tracing
+def graph_being_traced() -> str:
+    """A name for Dynamo's current graph. A custom Function's forward is a graph of its own."""
+    output = _current_frame().output
+    return f"{output.dynamo_compile_id} at depth {len(output.tracers)}"
+
+
+def trace_again() -> NoReturn:
+    """Makes Dynamo start its present frame anew."""
+    raise torch._dynamo.exc.RestartAnalysis
+
+
 def _outlives_process() -> bool:
     """Export ships its result, and precompilation finds a frame by its source, not its graph."""
     return (
@@ -162,6 +194,9 @@ def is_watched() -> bool:
 def without_torch_function() -> Any:
     """Dynamo has already applied every `__torch_function__` to the nodes of its graph."""
     return torch._C.DisableTorchFunction()
+
+
+without_dispatch_modes = _disable_current_modes
 
 
 # ---- Example values

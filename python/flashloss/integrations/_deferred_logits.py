@@ -11,21 +11,23 @@ drops if it is unused.
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from .._compile.torch_internals import forbids_graph_breaks, graph_being_traced, trace_again
 from .._folding import Select, Step, read_step
 from .._functional import cross_entropy
-from .._stats import count_fallback, count_fused, runs_while_tracing
+from .._stats import count_fallback, count_fused
 from ._head_formula import Formula
-from ._lazy_tensor import LazyTensor, as_plain, lazy_linear
+from ._lazy_tensor import LazyTensor, as_plain, become_plain, lazy_linear
 from ._token_metrics import TokenMetrics
 
 _OTHER_USE = "the model does more with the logits than scale, softcap and cross entropy"
+FULLGRAPH = "a function with fullgraph=True holds only a part of the fused model"
 _NO_LOSS = "the model returns the logits without taking their cross entropy"
 
 _PROPERTIES = """shape ndim dtype device layout requires_grad is_leaf _version _base
@@ -52,7 +54,7 @@ def count_unfused(reason: str) -> None:
 class HeadCall:
     """What has become of one call's logits, and of all that were folded from them."""
 
-    def __init__(self, wants_metrics: bool) -> None:
+    def __init__(self, wants_metrics: bool, on_fullgraph: Callable[[], None]) -> None:
         self.wants_metrics = wants_metrics
         self.metrics: TokenMetrics | None = None
         self.grad_mode = torch.is_grad_enabled()
@@ -60,6 +62,7 @@ class HeadCall:
         self.is_used = False
         """Whether anything has used the logits but a fused loss."""
         self.on_use: list[Callable[[], None]] = []
+        self.on_fullgraph = on_fullgraph
 
     def use(self, reason: str) -> None:
         if not self.is_used:
@@ -218,6 +221,17 @@ class LazyLogits(LazyTensor, DeferredLogits):
     ) -> Any:
         return DeferredLogits.__torch_function__(function, types, arguments, keywords)
 
+    def __tensor_flatten__(self) -> NoReturn:
+        """Dynamo calls this as the logits enter a graph. If it may not break, they turn real."""
+        if not forbids_graph_breaks():
+            LazyTensor.__tensor_flatten__(self)
+        self.call.use(FULLGRAPH)
+        self.call.on_fullgraph()
+        with torch._C.DisableTorchFunctionSubclass(), torch.set_grad_enabled(self.call.grad_mode):
+            become_plain(self)
+        trace_again()
+
+    @torch._disable_dynamo
     def _is_as_made(self) -> bool:
         # A checkpoint that starts after the head must not find other logits when it runs again.
         if _saved_tensor_hooks() not in (None, self.saved_by):
@@ -304,15 +318,6 @@ def _logits_gradient(
     return torch.autograd.grad(loss, logits, upstream, create_graph=create_graph)[0]
 
 
-@runs_while_tracing
-def _graph_being_traced() -> str:
-    """A name for Dynamo's current graph. A custom Function's forward is a graph of its own."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    output = InstructionTranslator.current_tx().output
-    return f"{output.dynamo_compile_id} at depth {len(output.tracers)}"
-
-
 class TracedLogits(DeferredLogits):
     """The compiled form: an alias of `plain`."""
 
@@ -330,11 +335,11 @@ class TracedLogits(DeferredLogits):
     def _adopt(plain: Tensor, call: HeadCall, formula: Formula) -> "TracedLogits":
         logits = plain.as_subclass(TracedLogits)
         logits.plain, logits.call, logits.formula = plain, call, formula
-        logits.graph = _graph_being_traced()
+        logits.graph = graph_being_traced()
         return logits
 
     def _is_as_made(self) -> bool:
-        return torch.compiler.is_dynamo_compiling() and self.graph == _graph_being_traced()
+        return torch.compiler.is_dynamo_compiling() and self.graph == graph_being_traced()
 
     def _fold(self, step: Step, formula: Formula, function: Any, arguments: Any) -> Tensor:
         operands = [self.plain if each is self else each for each in arguments]

@@ -20,8 +20,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from .._compile.torch_internals import forbids_graph_breaks, only_inlined
+from .._devices import device_obstacle
 from .._stats import count_fallback
 from ._deferred_logits import (
+    FULLGRAPH,
     DeferredLogits,
     HeadCall,
     LazyLogits,
@@ -56,7 +59,7 @@ def install(model: Any, options: Options) -> None:
         model.register_forward_pre_hook(_before_forward, with_kwargs=True)
         # First in line, so that other hooks, FSDP's among them, see only plain tensors.
         model.register_forward_hook(_after_forward, prepend=True, always_call=True)
-    if "_fuse_head_is_open" not in model.__dict__ or "forward" not in model.__dict__:
+    if "_fuse_head_options" not in model.__dict__ or "forward" not in model.__dict__:
         model.forward = _ModelForward(model, model.__dict__.get("forward"))
     head = model.get_output_embeddings()
     path = next(name for name, module in model.named_modules() if module is head)
@@ -78,6 +81,7 @@ class _HeadForward:
         self.mode: _Mode = "idle"
         self.wants_metrics = False
         self.is_awaited = False
+        self.feeds_a_fullgraph = False
         self.hook_after_fsdp: RemovableHandle | None = None
         # For recent fused calls, the range of the sequence numbers of their autograd nodes.
         self.fused_nodes: deque[range] = deque(maxlen=1024)
@@ -105,6 +109,13 @@ class _HeadForward:
         self.fused_nodes.append(range(self.first_node, torch.autograd._get_sequence_nr()))
         self._remove_hook()
 
+    def _new_call(self) -> HeadCall:
+        return HeadCall(self.wants_metrics, self._stop_deferring)
+
+    def _stop_deferring(self) -> None:
+        """A `fullgraph` function would be compiled again for each lazy tensor that it is given."""
+        self.feeds_a_fullgraph = True
+
     def _recomputes_a_fused_call(self) -> bool:
         """Whether a checkpoint is running the head again, which must then do as it did before."""
         node = None if torch.compiler.is_compiling() else torch._C._current_autograd_node()
@@ -112,13 +123,14 @@ class _HeadForward:
 
     def __call__(self, input: Tensor) -> Tensor:
         head: Any = self.head()
-        if self.mode == "eager" or self._recomputes_a_fused_call():
+        if self.mode == "eager" and torch.compiler.is_dynamo_compiling() and forbids_graph_breaks():
+            self.is_awaited = False
+            count_unfused(FULLGRAPH)
+        elif self.mode == "eager" or self._recomputes_a_fused_call():
             return self._defer_eagerly(head, input)
         if self.mode == "traced" and torch.compiler.is_dynamo_compiling():
-            if _are_plain(input, head.weight):
-                return TracedLogits.of_linear(
-                    HeadCall(self.wants_metrics), input, head.weight, head.bias
-                )
+            if _can_defer(input, head.weight):
+                return TracedLogits.of_linear(self._new_call(), input, head.weight, head.bias)
         elif self.mode == "traced":
             return self._defer_eagerly(head, input)
         logits = type(head).forward(head, input)
@@ -132,13 +144,13 @@ class _HeadForward:
     def _defer_eagerly(self, head: nn.Linear, input: Tensor) -> Tensor:
         self.is_awaited = False
         weight, bias = head.weight, head.bias
-        if not _are_plain(input, weight):
+        if not _can_defer(input, weight):
             return F.linear(input, weight, bias)
         if torch._C._are_functorch_transforms_active() or _has_forward_ad():
             count_unfused("a torch.func transform or forward-mode differentiation is active")
             return F.linear(input, weight, bias)
         if not head._forward_hooks:  # any but FSDP's would have been an obstacle
-            return LazyLogits.of_linear(HeadCall(self.wants_metrics), input, weight, bias)
+            return LazyLogits.of_linear(self._new_call(), input, weight, bias)
         # When this head returns, FSDP may free its parameters, and prepares the backward by hooking
         # the tensors returned. So we keep copies, and show it the hidden states as the output.
         copies = input.dtype, weight.clone(), None if bias is None else bias.clone()
@@ -152,7 +164,7 @@ class _HeadForward:
     ) -> Tensor:
         self._remove_hook()
         _, _, output = call
-        logits = LazyLogits.of_linear(HeadCall(self.wants_metrics), output.to(dtype), weight, bias)
+        logits = LazyLogits.of_linear(self._new_call(), output.to(dtype), weight, bias)
         return logits if output.dtype == dtype else logits.to(output.dtype)  # FSDP's output_dtype
 
     def _remove_hook(self) -> None:
@@ -165,12 +177,15 @@ def _has_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
-def _are_plain(input: Tensor, weight: Tensor) -> bool:
-    """A subclass, such as a DTensor or a quantised weight, has a linear of its own."""
-    are_plain = type(input) is Tensor and type(weight) in (Tensor, nn.Parameter)
-    if not are_plain:
+def _can_defer(input: Tensor, weight: Tensor) -> bool:
+    obstacle = device_obstacle(input.device)
+    # A subclass, such as a DTensor or a quantised weight, has a linear of its own.
+    if type(input) is not Tensor or type(weight) not in (Tensor, nn.Parameter):
         count_unfused("the head's input or weight is a tensor subclass")
-    return are_plain
+        return False
+    if obstacle is not None:
+        count_fallback("fuse_head", obstacle, f"fuse_head computes the whole logits: {obstacle}")
+    return obstacle is None
 
 
 def _count_training_without_labels(gradient: Tensor) -> None:
@@ -228,7 +243,7 @@ def _obstacle(model: Any, head: Any) -> str | None:
     return None
 
 
-def _open(model: Any, keywords: dict[str, Any], obstacle: str | None = None) -> None:
+def _open(model: Any, keywords: dict[str, Any]) -> None:
     """Starts a call of the model, or starts it anew closer to the model's own `forward`."""
     head = _linear_of(model)
     forward = _head_forward(head)
@@ -236,9 +251,11 @@ def _open(model: Any, keywords: dict[str, Any], obstacle: str | None = None) -> 
     is_training = model.training and torch.is_grad_enabled()
     if keywords.get("labels") is None or not (is_training or options.fuse_evaluation):
         return
+    obstacle: str | None
     if forward is None:
         obstacle = f"the head, a {type(head).__name__}, does not run torch.nn.Linear's forward"
-    obstacle = obstacle or _obstacle(model, head)
+    else:
+        obstacle = FULLGRAPH if forward.feeds_a_fullgraph else _obstacle(model, head)
     is_counted = _is_open(model) and (forward is None or forward.mode == "blocked")
     if obstacle is not None and not is_counted:
         count_unfused(obstacle)
@@ -287,33 +304,36 @@ def _settle(output: Any, metrics: list[TokenMetrics]) -> Any:
     return output
 
 
+# For callers that Dynamo is not tracing, perhaps after a graph break. It must not trace these then.
+_UNTRACED = torch._disable_dynamo(_open), torch._disable_dynamo(_close)
+_untraced_install = torch._disable_dynamo(install)
+
+
+@only_inlined
 def _before_forward(model: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
-    _close(model, None)  # KeyboardInterrupt skips even a hook that is "always called"
+    start, stop = (_open, _close) if torch.compiler.is_compiling() else _UNTRACED
+    stop(model, None)  # KeyboardInterrupt skips even a hook that is "always called"
     forward = model.__dict__.get("forward")
+    if not torch.compiler.is_compiling() and "_fuse_head_options" not in model.__dict__:
+        _untraced_install(model, _DEFAULT_OPTIONS)  # A pickle of flashloss 0.1.0 has only hooks.
     if not isinstance(forward, _ModelForward):
-        _open(model, keywords)
+        start(model, keywords)
     elif forward.model() is not model:  # a DataParallel replica, or a shallow copy
         return arguments, keywords | {_REPLICA: model}
     return None
 
 
+@only_inlined
 def _after_forward(model: Any, arguments: Any, output: Any) -> Any:
-    return _close(model, output)
-
-
-_UNTRACED = torch._disable_dynamo(_open), torch._disable_dynamo(_close)
+    return (_close if torch.compiler.is_compiling() else _UNTRACED[1])(model, output)
 
 
 def _wrap(model_type: Any, patched: Callable[..., Any] | None) -> Callable[..., Any]:
     """The function behind a fused model's `forward`. `patched` is the one that it already had."""
-    obstacle = None
-    if hasattr(patched, "_torchdynamo_orig_callable"):
-        obstacle = "the model's forward was compiled before fuse_head, and not after it"
 
     def forward(model: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        # If a graph break keeps this frame from being traced, Dynamo must not trace these either.
         start, stop = (_open, _close) if torch.compiler.is_compiling() else _UNTRACED
-        start(model, keywords, obstacle)
+        start(model, keywords)
         try:
             if patched is None:
                 output = type(model).forward(model, *arguments, **keywords)

@@ -213,6 +213,15 @@ class _Save(torch.autograd.Function):
         return torch.empty(0)
 
 
+def become_plain(lazy: LazyTensor) -> None:
+    """Turns this very object into `as_plain(lazy)`, for all who hold it."""
+    plain = as_plain(lazy)
+    # `torch.utils.swap_tensors` would refuse a tensor that Dynamo refers to weakly.
+    lazy.__class__, plain.__class__ = plain.__class__, lazy.__class__  # type: ignore[assignment]
+    lazy.__dict__, plain.__dict__ = plain.__dict__, lazy.__dict__
+    torch._C._swap_tensor_impl(lazy, plain)
+
+
 def as_plain(lazy: LazyTensor) -> Tensor:
     """A plain tensor with the memory of `lazy`, and with its very place in the autograd graph.
 

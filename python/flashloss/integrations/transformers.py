@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._devices import device_obstacle
 from .._functional import cross_entropy
 from .._stats import count_fallback, count_fused, runs_while_tracing
 from ._deferred_logits import DeferredLogits, deferred_cross_entropy
 from ._fused_head import Options, install
-from ._obstacles import device_obstacle
 from ._patch import HasMoved, Patch
 
 __all__ = ["causal_lm_loss", "disable", "enable", "fuse_head"]
@@ -77,7 +77,7 @@ def causal_lm_loss(
 def _obstacle(logits: Tensor) -> str | None:
     if not isinstance(logits, DeferredLogits) and hasattr(logits, "placements"):
         return "DTensor"
-    return device_obstacle(logits)
+    return device_obstacle(logits.device)
 
 
 def enable() -> None:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._devices import device_obstacle
 from .._functional import linear_cross_entropy
 from .._log_probs import linear_log_probs
 from .._stats import count_fallback, count_fused
-from ._obstacles import device_obstacle
 from ._patch import Patch
 from ._trl_internals import MODULE, Reply, Request, replace_head
 
@@ -42,7 +42,7 @@ def _obstacle(request: Request) -> str | None:
     numbers = request.logit_scale, request.temperature, request.final_logit_softcapping
     if not all(number is None or number > 0 for number in numbers):
         return "a scale, softcap or temperature that is not positive"
-    return device_obstacle(request.hidden)
+    return device_obstacle(request.hidden.device)
 
 
 def _serve(request: Request) -> Reply | None:
