@@ -32,7 +32,7 @@ def sanitize(tool: str) -> bool:
     command += ["--error-exitcode", "1", "--print-limit", "10", "--show-backtrace", "device"]
     started = time.monotonic()
     result = subprocess.run(
-        [*command, sys.executable, WORKLOAD],
+        [*command, sys.executable, "-X", "faulthandler", WORKLOAD],
         # Each tensor gets an allocation of its own, whose bounds the tools can see.
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"},
         stdout=subprocess.PIPE,

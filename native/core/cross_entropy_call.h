@@ -69,7 +69,8 @@ struct CrossEntropyCall : Scaling {
   FLASHLOSS_INLINE bool reduces_loss() const { return loss && reduction != Reduction::kNone; }
 
   FLASHLOSS_INLINE bool writes_gradient() const {
-    return gradient && guess.needs_gradient_written(grad_loss);
+    if (!gradient) return false;  // as `&&`, this makes the row kernels spill registers
+    return guess.needs_gradient_written(grad_loss);
   }
 
   // The upstream gradient of every sample's loss, where that is one number.

@@ -30,6 +30,8 @@ struct ClassSums {
 };
 
 // The first class with the greatest value. NaN is greatest, as in torch.argmax.
+// It is packed so that a summary has no padding, which a copy of it would read uninitialised.
+#pragma pack(push, 4)
 template <class Real>
 struct Leader {
   Real value = Real(-kInfinity);
@@ -42,8 +44,10 @@ struct Leader {
   }
 };
 
+#pragma pack(pop)
+
 template <class Real>
-struct RowSummary {
+struct alignas(8) RowSummary {
   // Finite, so that a part holding only -inf has gaps of -inf, not NaN.
   Real max = std::numeric_limits<Real>::lowest();
   ClassSums<Real> sums = {};
@@ -74,6 +78,7 @@ struct RowSummary {
   }
 };
 
-static_assert(sizeof(RowSummary<float>) % 8 == 0, "summaries travel in int64 tensors");
+static_assert(sizeof(RowSummary<float>) == 5 * sizeof(int64_t),
+              "summaries travel in int64 tensors");
 
 }  // namespace flashloss::core

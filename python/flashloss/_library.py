@@ -70,19 +70,6 @@ def build_info() -> BuildInfo:
 
 
 @functools.cache
-def has_kernels(device: torch.device) -> bool:
-    """Whether this build can run on the device, which only the driver knows for sure."""
-    logits = torch.zeros(1, 1, dtype=torch.float32, device=device)
-    try:
-        torch.ops.flashloss.cross_entropy_forward(logits, logits[0].long())
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError:
-        return False
-    return True
-
-
-@functools.cache
 def build_identity() -> str:
     """A digest of all that decides which graph a call is traced to.
 
