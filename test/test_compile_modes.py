@@ -52,6 +52,27 @@ def test_inductor_with_dynamic_shapes(device, override, tiny_losses_count, mode)
         assert outcomes() == (3, {})
 
 
+def test_cuda_graphs_with_two_forwards_of_a_frozen_body(cuda, tiny_losses_count):
+    def loss(h, w, t):
+        return F.cross_entropy(F.linear(h.sin(), w), t)
+
+    weight = torch.randn(CLASSES, HIDDEN, device=cuda, requires_grad=True)
+    batches = [
+        (torch.randn(7, HIDDEN, device=cuda), torch.randint(CLASSES, (7,), device=cuda))
+        for _ in range(2)
+    ]
+
+    def gradient(function):
+        return torch.autograd.grad(sum(function(h, weight, t) for h, t in batches), weight)
+
+    expected, compiled = gradient(loss), torch.compile(loss, mode="reduce-overhead")
+    flashloss.enable(cuda)
+    for _ in range(3):
+        flashloss.reset_stats()
+        assert_agree(gradient(compiled), expected)
+        assert outcomes() == (2, {})
+
+
 def test_each_setting_gets_its_own_graph_from_the_caches(
     device,
     tiny_losses_count,

@@ -18,7 +18,7 @@ OUR_KERNELS = ("--kernel-name", "kns=flashloss")
 TOOLS = {
     # torch probes the driver with calls that are meant to fail.
     "memcheck": (*OUR_KERNELS, "--report-api-errors", "no"),
-    "racecheck": OUR_KERNELS,
+    "racecheck": (),  # with a filter, it crashes in some of cuBLAS's kernels
     "synccheck": OUR_KERNELS,
     "initcheck": (),  # it has to see torch's kernels write our inputs
 }

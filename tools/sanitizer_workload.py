@@ -5,7 +5,8 @@ under the sanitizer.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -42,7 +43,19 @@ def matrix(rows: int, classes: int, layout: str, dtype: torch.dtype) -> Tensor:
 def read(*tensors: Tensor) -> None:
     """Makes initcheck look at every element."""
     for tensor in tensors:
-        tensor.detach().cpu()
+        if tensor.detach().cpu().isnan().any():
+            raise AssertionError("a result holds NaN, so something was read that was never written")
+
+
+@contextmanager
+def new_tensors_holding_nan() -> Iterator[None]:
+    """initcheck does not see the bulk stores of cuBLAS and our GEMM, and reports their results.
+
+    So around GEMMs every new tensor counts as written, and NaN shows what was not.
+    """
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 def step(loss: Callable[..., Any], input: Tensor, target: Tensor, **options: Any) -> None:
@@ -110,12 +123,14 @@ def the_rest_of_cross_entropy() -> None:
         step(flashloss.cross_entropy, x, labels(rows, classes))
 
 
+@new_tensors_holding_nan()
 def linear(dtype: torch.dtype) -> None:
     hidden, weight = random((5, 7), dtype).requires_grad_(), random((9, 7), dtype).requires_grad_()
     loss = flashloss.linear_cross_entropy(hidden, weight, labels(5, 9))
     read(*torch.autograd.grad(loss, (hidden, weight), random((), loss.dtype)))
 
 
+@new_tensors_holding_nan()
 def head_step(
     function: Callable[..., Any], dtype: torch.dtype, shape: tuple[int, int, int], **options: Any
 ) -> None:

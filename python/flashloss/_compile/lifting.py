@@ -19,6 +19,7 @@ from .nodes import (
     VIEWS,
     count_elements,
     name_of,
+    needs_gradient,
     tensors_of,
     value_of,
 )
@@ -84,7 +85,13 @@ def _is_from_inputs(number: Node) -> bool:
 class Tail:
     """Takes the losses and their dependents out of a graph, which leaves the body."""
 
-    def __init__(self, graph: Graph, losses: Collection[Node], absorbed: Collection[Node]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        losses: Collection[Node],
+        absorbed: Collection[Node],
+        uses_cuda_graphs: bool,
+    ) -> None:
         self._timeline = timeline = Timeline(graph)
         self._absorbed = absorbed
         self._graph = Graph()
@@ -100,17 +107,26 @@ class Tail:
         self._graph.output(map_arg(timeline.end.args[0], self._get))
         self._run = GraphModule(torch.nn.Module(), self._graph).forward
         timeline.end.args = (tuple(self._body_results),)
+        # A CUDA graph without a backward of its own reuses its results' memory at the next call,
+        # while the backward of a loss on a frozen body may still be waiting to read them.
+        self._clones_results = (
+            uses_cuda_graphs
+            and any(map(needs_gradient, losses))
+            and not any(map(needs_gradient, self._body_results))
+        )
         for node in reversed(moved):
             graph.erase_node(node)
         self.copied = list(self._copies)
 
     def after(self, body: Callable[..., Any]) -> Callable[..., Any]:
         """The function that stands for the whole graph."""
-        tail = self._run
+        tail, clones_results = self._run, self._clones_results
 
         def run(*inputs: Any) -> Any:
             results = body(*inputs)
             with without_torch_function():
+                if clones_results:
+                    results = [each.clone() if torch.is_tensor(each) else each for each in results]
                 return tail(inputs, results)
 
         return run

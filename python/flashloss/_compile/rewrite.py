@@ -135,7 +135,7 @@ def _rewrite(
         if is_lifted:
             lifted[lifted.index(loss.root)] = node
 
-    tail = Tail(module.graph, lifted, absorbed) if lifted else None
+    tail = Tail(module.graph, lifted, absorbed, place.uses_cuda_graphs) if lifted else None
     _erase_unused(module.graph, {*absorbed, *(tail.copied if tail else [])})
     module.recompile()
     return tail
