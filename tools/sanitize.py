@@ -2,11 +2,13 @@
 
     python -m tools.sanitize [TOOL ...]
 
-Needs a GPU, flashloss installed, and compute-sanitizer on the PATH. Exits with 1 on any report.
+Needs a GPU, flashloss installed, and compute-sanitizer on the PATH. Exits with 1 on a report
+against our kernels.
 """
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -27,9 +29,14 @@ WORKLOAD = Path(__file__).with_name("sanitizer_workload.py")
 FINISHED = "workload finished"
 
 
+def our_races(report: str) -> list[str]:
+    """racecheck also watches cuBLAS, and finds hazards there that are not ours to judge."""
+    return re.findall(r"access at .*flashloss.*", report)
+
+
 def sanitize(tool: str) -> bool:
     command = ["compute-sanitizer", "--tool", tool, *TOOLS[tool]]
-    command += ["--error-exitcode", "1", "--print-limit", "10", "--show-backtrace", "device"]
+    command += ["--error-exitcode", "1", "--print-limit", "100", "--show-backtrace", "device"]
     started = time.monotonic()
     result = subprocess.run(
         [*command, sys.executable, "-X", "faulthandler", WORKLOAD],
@@ -39,9 +46,10 @@ def sanitize(tool: str) -> bool:
         stderr=subprocess.STDOUT,
         text=True,
     )
-    clean = result.returncode == 0 and FINISHED in result.stdout
-    # Racecheck's warnings leave the exit code alone.
-    clean &= "========= Warning" not in result.stdout
+    if tool == "racecheck":
+        clean = FINISHED in result.stdout and not our_races(result.stdout)
+    else:
+        clean = result.returncode == 0 and FINISHED in result.stdout
     verdict = "clean" if clean else "FAILED"
     print(f"{result.stdout}{tool}: {verdict} in {time.monotonic() - started:.0f} s\n", flush=True)
     return clean

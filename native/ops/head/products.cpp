@@ -49,12 +49,21 @@ void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, int clas
   const int64_t even = classes / kGemmSizeStep * kGemmSizeStep;
   if (even == classes || even == 0 || !out.is_cuda()) return multiply(out, a, b, adds);
   for (const auto& [begin, end] : {std::pair<int64_t, int64_t>(0, even), {even, classes}}) {
+    const auto part = [&](const Tensor& tensor, int64_t dim) {
+      const Tensor slice = tensor.slice(dim, begin, end);
+      // cuBLAS's kernels for so few classes overflow on offsets beyond 32 bits.
+      const bool is_too_spread =
+          begin > 0 && tensor.size(1 - dim) * tensor.stride(1 - dim) > INT32_MAX;
+      return is_too_spread ? slice.clone(at::MemoryFormat::Contiguous) : slice;
+    };
     if (class_dim == 0) {
-      multiply(out.slice(0, begin, end), a.slice(0, begin, end), b, adds);
+      multiply(out.slice(0, begin, end), part(a, 0), b, adds);
     } else if (class_dim == 1) {
-      multiply(out.slice(1, begin, end), a, b.slice(1, begin, end), adds);
+      const Tensor columns = part(out, 1);
+      multiply(columns, a, part(b, 1), adds);
+      if (!columns.is_alias_of(out)) out.slice(1, begin, end).copy_(columns);
     } else {
-      multiply(out, a.slice(1, begin, end), b.slice(0, begin, end), adds || begin > 0);
+      multiply(out, part(a, 1), b.slice(0, begin, end), adds || begin > 0);
     }
   }
 }
