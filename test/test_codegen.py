@@ -128,7 +128,7 @@ static std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
   return tensor.defined() ? std::optional(tensor) : std::nullopt;
 }
 static void require_tensor(const char* name, const at::Tensor& tensor) {
-  TORCH_CHECK_TYPE(tensor.defined(), "flashloss: ", name, " must be a tensor, not None");
+  TORCH_CHECK_TYPE(tensor.defined(), "flashloss: ", name, " must not be None");
 }
 static at::Tensor toy_to_autograd_toy(const at::Tensor & input, ::std::string_view reduction, ::std::optional<double> cap, const ::std::optional<at::Tensor> & weight, bool fast) {
   require_tensor("input", input);
