@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -180,8 +181,9 @@ def test_uv_builds_against_the_torch_of_its_target(project, flags, active, seen)
     assert f"sees {seen}" in errors_of(command, project, VIRTUAL_ENV=str(project / active))
 
 
+# Importing pip here would turn off setuptools' distutils, which Inductor needs in later tests.
+@pytest.mark.skipif(not any(distributions(name="pip")), reason="needs pip")
 def test_pip_builds_against_the_torch_of_its_target(project):
-    pytest.importorskip("pip")
     command = [
         sys.executable,
         "-m",
