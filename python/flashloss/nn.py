@@ -132,6 +132,15 @@ class LinearCrossEntropyLoss(_Loss):
             return_stats=return_stats,
         )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Gives a module that an earlier release pickled the defaults of the options it lacks."""
+        super().__setstate__(state)
+        default = LinearCrossEntropyLoss()
+        for name in default._option_names:
+            if name not in self._option_names:
+                setattr(self, name, getattr(default, name))
+        self._option_names = default._option_names
+
     def forward(
         self,
         input: Tensor,
