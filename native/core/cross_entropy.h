@@ -6,20 +6,6 @@
 
 namespace flashloss::core {
 
-// A sample's target.
-struct RowTarget {
-  Label label;
-  int64_t column = -1;  // the target's place in this shard's row, or -1
-
-  FLASHLOSS_INLINE RowTarget() {}
-
-  FLASHLOSS_INLINE RowTarget(const CrossEntropyCall& call, int64_t row) {
-    label = call.targets ? call.targets.at(row) : Label{-1, true, false};
-    const int64_t local = label.value - call.first_class;
-    if (label.kept && uint64_t(local) < uint64_t(call.classes)) column = local;
-  }
-};
-
 // M is the scalar Math with which the row was summarised.
 template <class M, bool kBasic>
 class CrossEntropyRow {
@@ -164,8 +150,7 @@ class CrossEntropyRow {
   }
 
   FLASHLOSS_INLINE Real upstream(Real shared_upstream) const {
-    const bool per_sample = call_.reduction == Reduction::kNone && call_.grad_loss;
-    return sample_weight_ * (per_sample ? call_.grad_loss.load<Real>(row_) : shared_upstream);
+    return sample_weight_ * call_.upstream_of(row_, shared_upstream);
   }
 
   const CrossEntropyCall& call_;

@@ -4,20 +4,30 @@
 
 #include <algorithm>
 #include <bit>
+#include <span>
 
-#include "core/portability.h"
+#include "core/samples.h"
 #include "core/tuning.h"
 
 namespace flashloss::core {
 
 struct RowShape {
   int64_t classes;
-  int element_bytes;
+  int element_bytes;  // of all the inputs that are walked side by side
   bool contiguous;
   bool samples_adjacent;  // as in segmentation, where each class is a plane
 
   int64_t bytes() const { return classes * element_bytes; }
 };
+
+inline RowShape shape_of_rows(int64_t classes, std::span<const Rows> inputs) {
+  RowShape row{classes, 0, true, inputs[0].class_stride != 1 && inputs[0].stride[0] == 1};
+  for (const Rows& rows : inputs) {
+    row.element_bytes += size_of(rows.dtype);
+    row.contiguous &= rows.class_stride == 1;
+  }
+  return row;
+}
 
 // The threads that share a row.
 struct TeamShape {

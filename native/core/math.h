@@ -30,6 +30,12 @@ __device__ __forceinline__ float hardware_exp2(float x) {
   return x;
 }
 
+// Near 1, its error is absolute.
+__device__ __forceinline__ float hardware_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 __device__ __forceinline__ float hardware_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -68,6 +74,18 @@ struct ScalarMath {
     if constexpr (std::is_same_v<Real, float>) return hardware_exp2(x);
 #endif
     return std::exp2(x);
+  }
+  static FLASHLOSS_INLINE Real log2(Real x) {
+#ifdef __CUDA_ARCH__
+    if constexpr (std::is_same_v<Real, float>) return hardware_log2(x);
+#endif
+    return std::log2(x);
+  }
+  static FLASHLOSS_INLINE Real reciprocal(Real x) {
+#ifdef __CUDA_ARCH__
+    if constexpr (std::is_same_v<Real, float>) return hardware_reciprocal(x);
+#endif
+    return 1 / x;
   }
   // For x from -1/2 to 1. On the GPU, libm's branches would bound the speed.
   static FLASHLOSS_INLINE Real log1p(Real x) {

@@ -10,7 +10,7 @@
 namespace flashloss::core {
 
 // Of the cross entropy's call, it uses the options, the targets, the upstream gradients and one
-// known summary a row. `gradient`, if there is one, receives the picks' entries. Arrays are
+// known summary a row. `written`, if there is one, receives the picks' entries. Arrays are
 // [samples][picks].
 struct PicksCall : CrossEntropyCall {
   int64_t picks = 1;
@@ -26,9 +26,9 @@ struct PicksCall : CrossEntropyCall {
   // class that is picked twice has all of its gradient at the first place.
   void* entries = nullptr;
   void* coefficients = nullptr;
-  bool zeroes_picks = false;  // in `gradient`
+  bool zeroes_picks = false;  // in `written`
 
-  // If given, `gradient` holds exponentials with these shifts, and stands for the gradient once
+  // If given, `written` holds exponentials with these shifts, and stands for the gradient once
   // each row is multiplied by the factor that is written here.
   double* shifts = nullptr;
   void* row_factors = nullptr;
@@ -79,8 +79,8 @@ class Pick {
       store(call_.row_factors, row_, factor);
     }
     store(call_.entries, place_, entry.is_first ? entry.value : 0);
-    if (call_.gradient && is_valid && entry.is_first) {
-      const Rows& rows = call_.gradient;
+    if (call_.written && is_valid && entry.is_first) {
+      const Rows& rows = call_.written;
       const Real value = !call_.shifts || entry.value == 0 ? entry.value : entry.value / factor;
       Values{rows.data, rows.dtype}.store(
           rows.offset(call_.samples, row_) + column_ * rows.class_stride, value);

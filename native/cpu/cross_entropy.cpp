@@ -23,7 +23,7 @@ class RowWalk {
  public:
   explicit RowWalk(const CrossEntropyCall& call)
       : call_(call),
-        writes_gradient_(call.writes_gradient()),
+        writes_gradient_(call.writes_rows()),
         wants_gradients_(writes_gradient_ || call.target_gradient || call.scaling_gradients),
         upstream_(wants_gradients_ ? Real(call.shared_upstream()) : 0) {}
 
@@ -77,7 +77,7 @@ class RowWalk {
     rows.write_gradient(kept_terms);
     for (int i = 0; i < count; ++i) {
       if (targets[i].column >= 0) {
-        store(call_.gradient, first_row + i, targets[i].column, terms[i].at_target);
+        store(call_.written, first_row + i, targets[i].column, terms[i].at_target);
       }
     }
   }

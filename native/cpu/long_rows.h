@@ -57,7 +57,7 @@ class LongRow {
 
   // All but at the target. The terms are null for a row that is not kept.
   void write_gradient(const core::RowGradient<Real>* const* terms) {
-    const core::Rows& rows = call_.gradient;
+    const core::Rows& rows = call_.written;
     const auto store = [&](int64_t first, int count) {
       x_.store(rows.data, rows.dtype, offset_of(rows, call_.samples, row_, first),
                rows.class_stride, count);

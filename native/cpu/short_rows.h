@@ -81,7 +81,7 @@ class ShortRows {
           core::unless_basic<kBasic>([&](auto& soft) { soft[0] = soft_.at(c * kRows); }), x);
       x_.set(c * kRows, Math::select(kept, x[0], Math::of(0)));
     }
-    const core::Rows& rows = call_.gradient;
+    const core::Rows& rows = call_.written;
     for_each_run(rows, [&](auto... run) { x_.store(rows.data, rows.dtype, run...); });
   }
 

@@ -26,6 +26,8 @@ struct VectorMath {
   static FLASHLOSS_INLINE Value exp(Value x) { return x.exp(); }
   static FLASHLOSS_INLINE Value exp2(Value x) { return x.exp2(); }
   static FLASHLOSS_INLINE Value log(Value x) { return x.log(); }
+  static FLASHLOSS_INLINE Value log2(Value x) { return x.log2(); }
+  static FLASHLOSS_INLINE Value reciprocal(Value x) { return of(1) / x; }
   static FLASHLOSS_INLINE Value log1p(Value x) { return x.log1p(); }
   static FLASHLOSS_INLINE Value tanh(Value x) { return x.tanh(); }
 

@@ -13,19 +13,18 @@ class KernelSequence {
   explicit KernelSequence(const CrossEntropyCall& call)
       : call_(call),
         run_(call.reduces_loss() || call.scaling_gradients),
-        row_{call.classes, core::size_of(call.logits.dtype), call.logits.class_stride == 1,
-             call.logits.class_stride != 1 && call.logits.stride[0] == 1},
+        row_(core::shape_of_rows(call.classes, {&call.logits, 1})),
         cut_(core::cut_rows(row_)) {}
 
   void run() {
     if (run_in_one_trip()) return;
-    if (!call_.gradient && !call_.target_gradient && !call_.scaling_gradients)
+    if (!call_.written && !call_.target_gradient && !call_.scaling_gradients)
       return write_outputs();
     merge_summaries();
     if (call_.target_gradient) run_(launch_target_gradient, call_, cut_);
     if (call_.scaling_gradients) run_(launch_scaling_gradients, call_, cut_);
     // Last, since this gradient may overwrite the logits.
-    if (call_.gradient) run_(launch_gradient_slices, call_, cut_);
+    if (call_.written) run_(launch_gradient_slices, call_, cut_);
   }
 
  private:
@@ -34,9 +33,9 @@ class KernelSequence {
     if (call_.known_parts > 0 || call_.target_gradient || call_.scaling_options.is_learned())
       return false;
     // Given the log-sum-exp, a long row's gradient streams, and a loss needs no row at all.
-    if (!call_.reads_rows() && (row_.bytes() > kOnChipMinBytes || !call_.gradient)) return false;
+    if (!call_.reads_rows() && (row_.bytes() > kOnChipMinBytes || !call_.written)) return false;
     const bool has_clusters = run_.launch().has_clusters;
-    if (call_.gradient && has_clusters && core::belongs_on_chip(row_, cut_) && run_on_chip()) {
+    if (call_.written && has_clusters && core::belongs_on_chip(row_, cut_) && run_on_chip()) {
       return true;
     }
     const core::RowKernel kernel = core::choose_row_kernel(row_, cut_, has_clusters);

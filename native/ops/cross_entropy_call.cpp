@@ -64,7 +64,7 @@ CallBuilder::CallBuilder(const CrossEntropyProblem& problem, const CrossEntropyS
 
 void CallBuilder::run() {
   const bool needs_divisor_first =
-      call_.gradient || call_.target_gradient || call_.scaling_gradients;
+      call_.written || call_.target_gradient || call_.scaling_gradients;
   const bool weighs = needs_divisor_first && call_.divisor.is_kept_weight;
   if (weighs || call_.guess.role == core::Guess::Role::kMake) plan(weighs);
   kernels::cross_entropy(binding_.device(), call_);
@@ -90,7 +90,7 @@ void CallBuilder::bind_rows_and_targets(const CrossEntropyProblem& problem,
   call_.samples =
       bind_rows(shape.class_dim, {{logits, call_.logits},
                                   {probabilities, call_.probabilities},
-                                  {result.gradient, call_.gradient, true},
+                                  {result.gradient, call_.written, true},
                                   {result.target_gradient, call_.target_gradient, true}});
   call_.classes = logits.size(shape.class_dim);
 }

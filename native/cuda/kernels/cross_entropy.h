@@ -15,7 +15,7 @@ using core::TeamShape;
 void launch_tiles(const Launch& launch, const CrossEntropyCall& call, int held_classes);
 void launch_whole_rows(const Launch& launch, const CrossEntropyCall& call, TeamShape team);
 
-// Writes call.gradient, and each slice's summary into call.summaries. Returns false if the device
+// Writes call.written, and each slice's summary into call.summaries. Returns false if the device
 // cannot hold such a cluster.
 bool launch_on_chip(const Launch& launch, const CrossEntropyCall& call, RowCut cut);
 

@@ -2,7 +2,7 @@
 // global accesses are wide and coalesced whichever way the classes run.
 #include <cuda_pipeline_primitives.h>
 
-#include "cuda/kernels/row_slice.cuh"
+#include "cuda/kernels/cross_entropy_slice.cuh"
 #include "cuda/reduce/grid.cuh"
 
 namespace flashloss::cuda {
@@ -18,7 +18,7 @@ template <class T>
 TileLayout layout_of(const CrossEntropyCall& call) {
   constexpr int kSize = Pack<T>::kSize;
   const core::SampleGrid& grid = call.samples;
-  const core::Rows &rows = call.logits, &gradient = call.gradient;
+  const core::Rows &rows = call.logits, &gradient = call.written;
   const bool alike = !gradient || (gradient.class_stride == rows.class_stride &&
                                    std::ranges::equal(gradient.stride, rows.stride));
   if (!alike || misalignment(rows.data) || misalignment(gradient.data))
@@ -63,7 +63,7 @@ struct Tile {
 
   __device__ __forceinline__ void store() const {
     for_each_piece(
-        call.gradient, [](T* near, T* far) { Pack<T>::load(near).stream(far); },
+        call.written, [](T* near, T* far) { Pack<T>::load(near).stream(far); },
         [](T* near, T* far) { *far = *near; });
   }
 
@@ -199,7 +199,7 @@ __global__ void __launch_bounds__(kTileRows, resident_tile_blocks(sizeof(T), kHe
     if (!suits_held_rows(call)) return;  // never, but it tells the compiler so
   }
   if (grid_thread() == 0) call.guess.learn(call.grad_loss, launch.histories);
-  const bool writes_gradient = call.writes_gradient();
+  const bool writes_gradient = call.writes_rows();
   if (!writes_gradient && !call.has_outputs()) return;
   const Real upstream = writes_gradient ? call.shared_upstream() : 0;
 

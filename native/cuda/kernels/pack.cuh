@@ -90,6 +90,12 @@ struct Span {
     return kStrided ? data[index * stride] : data[index];
   }
 
+  __device__ __forceinline__ Span part(int first, int length) const {
+    return {&(*this)[first], length, stride};
+  }
+
+  __device__ __forceinline__ bool is_aligned() const { return misalignment(data) == 0; }
+
   __device__ __forceinline__ Pack<T> load(int first) const {
     return is_contiguous() && misalignment(data + first) == 0 ? Pack<T>::load(data + first)
                                                               : gather(first);

@@ -1,7 +1,7 @@
 // A thread to each pick.
 #include "core/picks.h"
 #include "cuda/kernels/grid_size.cuh"
-#include "cuda/kernels/learned_scaling.cuh"
+#include "cuda/rows/learned_scaling.cuh"
 
 namespace flashloss::cuda {
 namespace {

@@ -8,7 +8,6 @@ namespace flashloss::cuda {
 
 // Every block's value, delivered to every block. Blocks push and never pull, so that each is free
 // to exit as soon as it has passed the barrier.
-template <class T>
 class ClusterExchange {
  public:
   // Made at the start of the kernel: a block can be written to only once it is known to run.
@@ -17,14 +16,28 @@ class ClusterExchange {
   }
 
   // Every thread calls it once, with its block's value. Returns the values by block rank.
+  template <class T>
   __device__ const Words<T>* gather(const T& value, int block_rank) const {
+    return deliver<0>(value, block_rank);
+  }
+
+  // Likewise, for a second value.
+  template <class T>
+  __device__ const Words<T>* gather_again(const T& value, int block_rank) const {
+    return deliver<1>(value, block_rank);
+  }
+
+ private:
+  // Each round has its own memory, since a slow block may still be reading the last round's.
+  template <int kRound, class T>
+  __device__ const Words<T>* deliver(const T& value, int block_rank) const {
     __shared__ Words<T> values[kMaxClusterBlocks];
     if (blocks_ == 1) {
       if (threadIdx.x == 0) values[0] = value;
       __syncthreads();
       return values;
     }
-    __cluster_barrier_wait();
+    if constexpr (kRound == 0) __cluster_barrier_wait();
     if (threadIdx.x < blocks_) {
       *static_cast<Words<T>*>(__cluster_map_shared_rank(&values[block_rank], threadIdx.x)) = value;
     }
@@ -33,7 +46,6 @@ class ClusterExchange {
     return values;
   }
 
- private:
   int blocks_;
 };
 

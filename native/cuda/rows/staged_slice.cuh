@@ -10,11 +10,11 @@ namespace flashloss::cuda {
 // The copy keeps its source's place within a cache line, and so its alignment.
 inline constexpr int kStagingSlackBytes = 128;
 
-#if __CUDA_ARCH__ >= 900
-namespace ptx = ::cuda::ptx;
-
 // In shared memory. Each StagedSlice needs its own.
 using StageBarriers = uint64_t[core::divide_up(kLargestOnChipSliceBytes, kStageBytes)];
+
+#if __CUDA_ARCH__ >= 900
+namespace ptx = ::cuda::ptx;
 
 template <class T>
 class StagedSlice {
