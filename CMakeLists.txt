@@ -51,7 +51,7 @@ if(NVCC)
   target_include_directories(cuda_launchers SYSTEM PRIVATE
       ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${TORCH_CUDA_INCLUDE_DIRS})
 
-  file(GLOB kernel_sources CONFIGURE_DEPENDS native/cuda/kernels/*.cu)
+  file(GLOB kernel_sources CONFIGURE_DEPENDS native/cuda/kernels/*.cu ${generated}/cuda/*.cu)
   add_device_objects(cuda_kernels ${kernel_sources})
 
   add_library(flashloss_cuda SHARED $<TARGET_OBJECTS:cuda_launchers> $<TARGET_OBJECTS:cuda_kernels>)

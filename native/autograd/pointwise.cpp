@@ -1,7 +1,11 @@
 #include "autograd/pointwise.h"
 
+#include <ATen/SavedTensorHooks.h>
+#include <c10/util/hash.h>
+
 #include "autograd/formula_parts.h"
-#include "autograd/loss.h"
+#include "autograd/guess.h"
+#include "autograd/inside_stock.h"
 #include "generated/PointwiseLosses.h"
 #include "ops/pointwise.h"
 
@@ -10,32 +14,37 @@ namespace {
 
 using at::Tensor;
 
+struct FormulaMath : TensorMath {
+  static Tensor of_float64(double x) { return at::scalar_tensor(x, at::kDouble); }
+};
+
 Tensor pointwise_formula(const PointwiseProblem& problem) {
-  const int functor = ops::check_pointwise(problem);
+  const int functor = ops::check_pointwise(problem).functor;
   const at::ScalarType real =
       problem.target.scalar_type() == at::kDouble ? at::kDouble : ops::real_type(problem.input);
   const Tensor x = problem.input.to(real), y = problem.target.to(real);
+  const Tensor pos_weight =
+      problem.pos_weight.defined() ? problem.pos_weight.to(real) : FormulaMath::of(1);
   Tensor losses;
-  visit_pointwise_loss(functor, [&]<class Functor>(Functor) {
+  const double options[] = {problem.first_option, problem.second_option};
+  visit_pointwise_loss(functor, options, [&]<class Functor>(const Functor& loss) {
     if constexpr (std::is_same_v<Functor, core::BinaryCrossEntropy>) {
-      // Its gradient has a floor of its own, which is not the derivative of the loss's.
+      // Its gradient has a floor of its own, which is not the derivative of the loss's. The
+      // override would answer this call with the node that is asking.
+      const InsideStock inside_stock;
       losses = at::binary_cross_entropy(x, y, {}, at::Reduction::None);
     } else {
-      const Tensor& pos_weight = problem.pos_weight;
-      losses = Functor::template loss<TensorMath>(
-          x, y, pos_weight.defined() ? pos_weight.to(real) : TensorMath::of(1));
+      losses = loss.template loss<FormulaMath>(x, y, pos_weight);
     }
   });
-  return reduce(weighted(problem.weight, losses), problem.reduction);
+  return reduce(weighted(problem.weight, losses), problem.reduction, problem.divisor);
 }
 
 struct Pointwise : LossOf<Pointwise> {
   PointwiseProblem problem;
-  at::ScalarType dtype;
+  at::ScalarType dtype = at::kFloat;
+  bool stock_saves_arguments = true;
   double share_of_mean = 1;  // that a part has
-
-  explicit Pointwise(PointwiseProblem problem = {}, at::ScalarType dtype = at::kFloat)
-      : problem(std::move(problem)), dtype(dtype) {}
 
   // The tensors are in stock's order.
   void visit(Members& members) override {
@@ -43,23 +52,35 @@ struct Pointwise : LossOf<Pointwise> {
     members("input", problem.input);
     members("target", problem.target);
     members("weight", problem.weight);
+    members("divisor", problem.divisor);
     members("loss", problem.loss);
+    members("first_option", problem.first_option);
+    members("second_option", problem.second_option);
     members("reduction", problem.reduction);
     members("dtype", dtype);
   }
 
-  bool saves_as_stock() const override { return true; }
+  bool saves_as_stock() const override { return stock_saves_arguments; }
 
   Inputs inputs() override { return {&problem.input, &problem.target}; }
 
   Tensors forward(const Step& step) override {
-    return {step.eager ? ops::pointwise_forward(problem, dtype)
-                       : dispatch::_pointwise_forward(problem)};
+    if (!step.eager) return {dispatch::_pointwise_forward(problem)};
+    GradientGuess guess;
+    if (can_guess(step)) guess = GradientGuess::make(step, problem.input, kind());
+    if (guess.for_kernel) guess.gradient = at::empty_like(problem.input);
+    early = guess.as_early_work();
+    return {ops::pointwise_forward(problem, dtype, {guess.for_kernel, guess.gradient})};
   }
 
   Tensors backward(const Step& step, const Tensors& upstream) override {
-    const auto run = step.eager ? ops::pointwise_backward : dispatch::_pointwise_backward;
-    const auto [input, target] = run(upstream[0], {step.needed[0], step.needed[1]}, problem);
+    const std::array<bool, 2> needed = {step.needed[0], step.needed[1]};
+    const GradientGuess guess =
+        step.eager ? GradientGuess::take(step, early, kind()) : GradientGuess();
+    const auto [input, target] =
+        step.eager ? ops::pointwise_backward(upstream[0], needed, problem,
+                                             {guess.for_kernel, guess.gradient})
+                   : dispatch::_pointwise_backward(upstream[0], needed, problem);
     return {input, target};
   }
 
@@ -76,17 +97,63 @@ struct Pointwise : LossOf<Pointwise> {
     const int64_t dim = longest_dim(problem.input.sizes()), whole = problem.input.numel();
     for (const auto& member : members().tensors) part.keep(*member.tensor, dim);
     part.keep(upstream[0], dim);
-    if (problem.reduction == "mean" && part.count > 1) {
+    if (problem.reduction == "mean" && !problem.divisor.defined() && part.count > 1) {
       share_of_mean = double(problem.input.numel()) / double(whole);
     }
   }
+
+ private:
+  // A checkpoint's recomputation could hand its gradient over only in a saved tensor that stock's
+  // node lacks, so nothing is guessed under hooks.
+  bool can_guess(const Step& step) const {
+    return step.needed[0] && !step.needed[1] && problem.reduction != "none" &&
+           !at::SavedTensorDefaultHooks::get_hooks();
+  }
+
+  size_t kind() const {
+    return c10::get_hash(problem.loss, int(problem.input.scalar_type()),
+                         problem.reduction == "mean");
+  }
 };
+
+// The input in the shape that it shares with the target. Autograd sums its gradient.
+Tensor broadcast_input(const PointwiseProblem& problem) {
+  const c10::SymIntArrayRef own = problem.input.sym_sizes(), other = problem.target.sym_sizes();
+  ops::Shape shape(own.begin(), own.end());
+  bool grows = other.size() > own.size();
+  if (grows) shape.insert(shape.begin(), other.begin(), other.end() - own.size());
+  auto size = shape.rbegin();
+  for (auto wanted = other.rbegin(); wanted != other.rend(); ++wanted, ++size) {
+    if (TORCH_GUARD_OR_FALSE(size->sym_eq(1)) && TORCH_GUARD_OR_TRUE(wanted->sym_ne(1))) {
+      *size = *wanted;
+      grows = true;
+    }
+  }
+  return grows ? problem.input.expand_symint(shape) : problem.input;
+}
 
 }  // namespace
 
-Tensor pointwise_loss(const PointwiseProblem& problem, std::optional<at::ScalarType> dtype) {
+Tensor pointwise_loss(const PointwiseProblem& problem, std::optional<StockNode> stock) {
   ops::check_float("input", problem.input);
-  return differentiate(Pointwise(problem, dtype.value_or(ops::real_type(problem.input))))[0];
+  const ops::PointwiseRules rules = ops::pointwise_rules(problem);
+  Pointwise loss;
+  PointwiseProblem& own = loss.problem = problem;
+  if (rules.pairing == core::Pairing::kSymmetric) {
+    ops::check_shape("weight", problem.weight, problem.input.sym_sizes());
+    own.input = broadcast_input(problem);
+  }
+  if (rules.mean_divides_by_weight && problem.weight.defined() && problem.reduction == "mean") {
+    ops::check_factor("weight", problem.weight, problem.input.sym_sizes(), problem.input);
+    own.divisor = problem.weight.sum(ops::direct_loss_type(own));
+  }
+  const bool is_batch_mean = rules.has_batch_mean && problem.reduction == "batchmean";
+  if (is_batch_mean) own.reduction = "sum";
+  loss.dtype = stock ? stock->dtype : ops::direct_loss_type(own);
+  loss.stock_saves_arguments = !stock || stock->saves_arguments;
+
+  const Tensor result = differentiate(std::move(loss))[0];
+  return is_batch_mean && problem.input.dim() > 0 ? result / problem.input.sym_size(0) : result;
 }
 
 }  // namespace flashloss::autograd

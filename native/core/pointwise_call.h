@@ -1,6 +1,7 @@
-// The parameters of a pointwise loss's forward or backward, as TensorIterator laid them out.
+// The parameters of a pointwise loss's forward, backward or both, as TensorIterator laid them out.
 #pragma once
 
+#include "core/guess.h"
 #include "core/reduction.h"
 
 namespace flashloss::core {
@@ -18,20 +19,41 @@ struct Operand {
 
 struct PointwiseCall {
   int functor = 0;  // its place in codegen.yaml
+  double options[2] = {};  // for its constructor
   bool in_double = false;
   int64_t count = 0;
   int dims = 1;
   int64_t size[kMaxPointwiseDims] = {};
   Operand input, target, weight, pos_weight;
-  double divisor = 1;
+  Divisor divisor;
 
   // The forward writes one of these.
   Operand losses;
   Values reduced_loss;
 
+  // A forward that guesses has the first two as well, and its upstream value is the guess.
   Operand upstream, grad_input, grad_target;
+  bool shares_upstream = false;  // every element has the same
+  Guess guess;
 
-  FLASHLOSS_INLINE bool is_backward() const { return bool(upstream); }
+  FLASHLOSS_INLINE bool wants_loss() const { return losses || reduced_loss; }
+
+  FLASHLOSS_INLINE Values shared_upstream() const { return {upstream.data, upstream.dtype}; }
+
+  FLASHLOSS_INLINE bool wants_gradient() const {
+    return upstream && guess.needs_gradient_written(shared_upstream());
+  }
+
+  // The factor that all elements' gradients have in common.
+  template <class Real>
+  FLASHLOSS_INLINE Real gradient_scale() const {
+    const Real scale = Real(1 / divisor.value());
+    return shares_upstream ? shared_upstream().load<Real>(0) * scale : scale;
+  }
+
+  FLASHLOSS_INLINE void store_reduced_loss(double sum) const {
+    reduced_loss.store(0, sum / divisor.value());
+  }
 };
 
 // Where the operands hold the element of a given line and column, a line being one run of the

@@ -2,7 +2,9 @@
 
 #include <ATen/ATen.h>
 #include <ATen/TensorIterator.h>
+#include <ATen/native/TypeProperties.h>
 
+#include "core/plan.h"
 #include "core/pointwise_call.h"
 #include "generated/DeviceKernels.h"
 #include "generated/PointwiseLosses.h"
@@ -49,6 +51,12 @@ void bind_operands(core::PointwiseCall& call, Operands outputs, Operands inputs)
   }
 }
 
+core::PointwiseCall checked_call(const PointwiseProblem& problem, const core::Guess& guess) {
+  return {.functor = check_pointwise(problem).functor,
+          .options = {problem.first_option, problem.second_option},
+          .guess = guess};
+}
+
 void run(core::PointwiseCall& call, const PointwiseProblem& problem, const at::Tensor& upstream,
          Operands outputs) {
   const c10::Device device = problem.input.device();
@@ -60,31 +68,71 @@ void run(core::PointwiseCall& call, const PointwiseProblem& problem, const at::T
   bind_operands(call, outputs, inputs);
   call.in_double =
       call.input.dtype == core::Dtype::kDouble || call.target.dtype == core::Dtype::kDouble;
-  if (problem.reduction == "mean") call.divisor = double(call.count);
+  Binding binding(device);
+  if (problem.reduction == "mean") {
+    call.divisor = {.stored = binding.values(problem.divisor, {}), .number = double(call.count)};
+  }
+  if (call.guess.role == core::Guess::Role::kMake) {
+    kernels::plan_gradient(device, {.guess = call.guess});
+    call.upstream = {&call.guess.guessed->value, core::Dtype::kDouble};
+  }
+  call.shares_upstream = call.upstream && call.count > 0 &&
+                         std::ranges::all_of(call.upstream.stride, std::logical_not());
   kernels::pointwise(device, call);
 }
 
 }  // namespace
 
-int check_pointwise(const PointwiseProblem& problem) {
-  const auto* const found = std::ranges::find(core::kPointwiseNames, problem.loss);
+PointwiseRules pointwise_rules(std::string_view name, double first_option, double second_option) {
+  const auto* const found = std::ranges::find(core::kPointwiseNames, name);
   TORCH_CHECK_VALUE(found != std::end(core::kPointwiseNames), "flashloss has no pointwise loss '",
-                    problem.loss, "'");
-  const int functor = int(found - core::kPointwiseNames);
+                    name, "'");
+  PointwiseRules rules{.functor = int(found - core::kPointwiseNames)};
+  visit_pointwise_loss(rules.functor, {first_option, second_option}, [&](const auto& loss) {
+    rules.pairing = loss.kPairing;
+    rules.mean_divides_by_weight = loss.kMeanDividesByWeight;
+    rules.has_batch_mean = loss.kHasBatchMean;
+    rules.unmet_need = loss.unmet_need();
+  });
+  return rules;
+}
+
+PointwiseRules pointwise_rules(const PointwiseProblem& problem) {
+  return pointwise_rules(problem.loss, problem.first_option, problem.second_option);
+}
+
+PointwiseRules check_pointwise(const PointwiseProblem& problem) {
+  const PointwiseRules rules = pointwise_rules(problem);
+  TORCH_CHECK_VALUE(!rules.unmet_need, "flashloss: ", problem.loss, " needs ", rules.unmet_need);
   const at::Tensor& input = problem.input;
   check_float("input", input);
-  visit_pointwise_loss(functor, [&]<class Loss>(Loss) {
-    if (!Loss::kBroadcastsTarget) check_shape("target", problem.target, input.sym_sizes());
-  });
+  if (rules.pairing == core::Pairing::kSameShape) {
+    check_shape("target", problem.target, input.sym_sizes());
+  }
   check_factor("target", problem.target, input.sym_sizes(), input);
   check_factor("weight", problem.weight, input.sym_sizes(), input);
   check_factor("pos_weight", problem.pos_weight, input.sym_sizes(), input);
+  check_factor("divisor", problem.divisor, {}, input);
   parse_reduction(problem.reduction);
-  return functor;
+  return rules;
 }
 
-at::Tensor pointwise_forward(const PointwiseProblem& problem, at::ScalarType dtype) {
-  core::PointwiseCall call{.functor = check_pointwise(problem)};
+at::ScalarType promoted_type(const at::Tensor& input, const at::Tensor& target) {
+  using at::native::update_result_type_state;
+  return at::native::result_type(
+      update_result_type_state(target, update_result_type_state(input, {})));
+}
+
+at::ScalarType direct_loss_type(const PointwiseProblem& problem) {
+  const bool is_promoted = problem.target.scalar_type() == at::kDouble &&
+                           pointwise_rules(problem).pairing == core::Pairing::kSymmetric &&
+                           promoted_type(problem.input, problem.target) == at::kDouble;
+  return is_promoted ? at::kDouble : real_type(problem.input);
+}
+
+at::Tensor pointwise_forward(const PointwiseProblem& problem, at::ScalarType dtype,
+                             const GuessedGradient& guessed) {
+  core::PointwiseCall call = checked_call(problem, guessed.guess);
   const at::Tensor& input = problem.input;
   const bool reduces = problem.reduction != "none";
   // A contiguous input or target gives a contiguous loss, which a caller may view as in stock.
@@ -94,17 +142,19 @@ at::Tensor pointwise_forward(const PointwiseProblem& problem, at::ScalarType dty
                                   : at::empty_like(like_target ? problem.target : input, dtype);
   if (input.is_meta()) return loss;
   if (reduces) call.reduced_loss = output_values(loss);
-  run(call, problem, {}, {{reduces ? at::Tensor() : loss, call.losses}});
+  run(call, problem, {},
+      {{reduces ? at::Tensor() : loss, call.losses}, {guessed.buffer, call.grad_input}});
   return loss;
 }
 
 std::tuple<at::Tensor, at::Tensor> pointwise_backward(const at::Tensor& grad_output,
                                                       std::array<bool, 2> needed,
-                                                      const PointwiseProblem& problem) {
-  core::PointwiseCall call{.functor = check_pointwise(problem)};
+                                                      const PointwiseProblem& problem,
+                                                      const GuessedGradient& guessed) {
+  core::PointwiseCall call = checked_call(problem, guessed.guess);
   const at::Tensor &input = problem.input, &target = problem.target;
   at::Tensor grad_input, grad_target;
-  if (needed[0]) grad_input = at::empty_like(input);
+  if (needed[0]) grad_input = guessed.guess ? guessed.buffer : at::empty_like(input);
   if (needed[1]) {
     // A broadcast target's gradient is summed before it is rounded.
     const bool summed = target.sym_sizes() != input.sym_sizes();
@@ -119,7 +169,7 @@ std::tuple<at::Tensor, at::Tensor> pointwise_backward(const at::Tensor& grad_out
 }
 
 at::Tensor traced_pointwise_forward(const PointwiseProblem& problem) {
-  return pointwise_forward(problem, real_type(problem.input));
+  return pointwise_forward(problem, direct_loss_type(problem));
 }
 
 std::tuple<at::Tensor, at::Tensor> traced_pointwise_backward(const at::Tensor& grad_output,

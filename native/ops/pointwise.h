@@ -1,18 +1,45 @@
 // The pointwise losses, on any device.
 #pragma once
 
+#include "core/guess.h"
+#include "core/pointwise/functor.h"
 #include "ops/checks.h"
 
 namespace flashloss::ops {
 
-// Returns the loss's place in codegen.yaml.
-int check_pointwise(const PointwiseProblem& problem);
+// What a loss's functor says of its arguments. core::PointwiseLoss explains each.
+struct PointwiseRules {
+  int functor;  // its place in codegen.yaml
+  core::Pairing pairing;
+  bool mean_divides_by_weight;
+  bool has_batch_mean;
+  const char* unmet_need;
+};
 
-at::Tensor pointwise_forward(const PointwiseProblem& problem, at::ScalarType dtype);
+PointwiseRules pointwise_rules(std::string_view name, double first_option, double second_option);
+PointwiseRules pointwise_rules(const PointwiseProblem& problem);
+
+// The input must have been broadcast already.
+PointwiseRules check_pointwise(const PointwiseProblem& problem);
+
+// The dtype of input - target.
+at::ScalarType promoted_type(const at::Tensor& input, const at::Tensor& target);
+
+at::ScalarType direct_loss_type(const PointwiseProblem& problem);
+
+// The input's gradient for a guessed upstream value, which a forward writes and a backward checks.
+struct GuessedGradient {
+  core::Guess guess;
+  at::Tensor buffer;
+};
+
+at::Tensor pointwise_forward(const PointwiseProblem& problem, at::ScalarType dtype,
+                             const GuessedGradient& guessed = {});
 
 // The gradients of the input and the target. One that is not needed is undefined.
 std::tuple<at::Tensor, at::Tensor> pointwise_backward(const at::Tensor& grad_output,
                                                       std::array<bool, 2> needed,
-                                                      const PointwiseProblem& problem);
+                                                      const PointwiseProblem& problem,
+                                                      const GuessedGradient& guessed = {});
 
 }  // namespace flashloss::ops

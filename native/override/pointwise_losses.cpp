@@ -1,110 +1,89 @@
-// The pointwise losses with stock's conventions.
+#include "override/pointwise_losses.h"
+
+#include <ATen/ExpandUtils.h>
+
 #include "autograd/pointwise.h"
 #include "autograd/tensor_kinds.h"
 #include "core/pointwise_call.h"
-#include "generated/Overrides.h"
 #include "ops/pointwise.h"
-#include "override/refusals.h"
 
 namespace flashloss::override {
 namespace {
 
-// For an operand that stock multiplies in, and so broadcasts and promotes.
-const char* refuse_factor(const Tensor& factor, const Tensor& self) {
-  if (!factor.defined()) return nullptr;
-  if (!ops::is_real(factor.scalar_type())) return kDtype;
-  if (self.dim() > core::kMaxPointwiseDims ||
-      !ops::broadcasts_to(factor.sym_sizes(), self.sym_sizes())) {
-    return kShape;
-  }
-  return factor.device() == self.device() || ops::is_cpu_scalar(factor) ? nullptr : kMixedDevices;
+bool fits(const Tensor& tensor, const Tensor& self) {
+  return ops::broadcasts_to(tensor.sym_sizes(), self.sym_sizes());
 }
 
-const char* refuse_bce_operands(const Tensor& self, const Tensor& target, const Tensor& weight,
-                                int64_t reduction) {
-  return first_of({refuse_input(self, reduction), target.sizes() == self.sizes() ? nullptr : kShape,
-                   refuse_factor(target, self), refuse_factor(weight, self)});
+const char* refuse_shapes(const AtenPointwiseCall& call, core::Pairing pairing) {
+  const Tensor &self = call.self, &target = call.target;
+  if (std::max(self.dim(), target.dim()) > core::kMaxPointwiseDims) return kShape;
+  const bool pairs = pairing == core::Pairing::kSameShape ? target.sizes() == self.sizes()
+                     : pairing == core::Pairing::kTargetBroadcasts
+                         ? fits(target, self)
+                         : at::are_expandable(self.sizes(), target.sizes());
+  return pairs ? nullptr : kShape;
 }
 
-PointwiseProblem bce_problem(const Tensor& self, const Tensor& target, const OptionalTensor& weight,
-                             int64_t reduction) {
-  return {"binary_cross_entropy", self, target,
-          or_undefined(weight),   {},   reduction_name(reduction)};
+const char* refuse_as_target(const Tensor& tensor, const AtenPointwiseCall& call) {
+  if (call.targets == StockTargets::like_input) return refuse_unlike(tensor, call.self);
+  const at::ScalarType dtype = tensor.scalar_type();
+  const bool is_taken =
+      call.targets == StockTargets::floating
+          ? ops::is_float(dtype)
+          : ops::is_real(dtype) && (dtype != at::kBool || call.targets != StockTargets::numbers);
+  if (!is_taken) return kDtype;
+  return tensor.device() == call.self.device() ? nullptr : kMixedDevices;
 }
 
-PointwiseProblem soft_margin_problem(const Tensor& self, const Tensor& target, int64_t reduction) {
-  return {"soft_margin_loss", self, target, {}, {}, reduction_name(reduction)};
+// Stock's backward operators take the same dtypes for the upstream gradient as for the target.
+const char* refuse_upstream(const AtenPointwiseCall& call) {
+  if (!call.grad_output.defined()) return nullptr;
+  if (!fits(call.grad_output, call.self) || !fits(call.target, call.self)) return kShape;
+  return refuse_as_target(call.grad_output, call);
 }
 
-Tensor input_gradient(const Tensor& grad_output, const PointwiseProblem& problem) {
-  return std::get<0>(ops::pointwise_backward(grad_output, {true, false}, problem));
+// Stock multiplies a weight in, and so broadcasts and promotes it.
+const char* refuse_weight(const Tensor& weight, const Tensor& self) {
+  if (!weight.defined()) return nullptr;
+  if (autograd::needs_gradient(weight)) return kWeightRequiresGrad;
+  if (!ops::is_real(weight.scalar_type())) return kDtype;
+  if (!fits(weight, self)) return kShape;
+  return weight.device() == self.device() || ops::is_cpu_scalar(weight) ? nullptr : kMixedDevices;
+}
+
+at::ScalarType stock_dtype(const AtenPointwiseCall& call) {
+  if (call.dtype == StockDtype::promoted) return ops::promoted_type(call.self, call.target);
+  return (call.dtype == StockDtype::input ? call.self : call.target).scalar_type();
 }
 
 }  // namespace
 
-const char* refuse_bce(const Tensor& self, const Tensor& target, const OptionalTensor& weight,
-                       int64_t reduction) {
-  return first_of({refuse_bce_operands(self, target, or_undefined(weight), reduction),
-                   refuse_unlike(target, self)});
+const char* refuse_pointwise(const AtenPointwiseCall& call) {
+  const ops::PointwiseRules rules =
+      ops::pointwise_rules(call.loss, call.options[0], call.options[1]);
+  const Tensor pos_weight = or_undefined(call.pos_weight);
+  return first_of({refuse_input(call.self, call.reduction), refuse_as_target(call.target, call),
+                   refuse_shapes(call, rules.pairing), refuse_upstream(call),
+                   refuse_weight(or_undefined(call.weight), call.self),
+                   refuse_weight(pos_weight, call.self),
+                   pos_weight.defined() && pos_weight.dtype() == at::kBool ? kDtype : nullptr,
+                   rules.unmet_need ? kInvalidOption : nullptr});
 }
 
-Tensor bce(const Tensor& self, const Tensor& target, const OptionalTensor& weight,
-           int64_t reduction) {
-  return ops::pointwise_forward(bce_problem(self, target, weight, reduction), self.scalar_type());
-}
-
-const char* refuse_bce_backward(const Tensor& grad_output, const Tensor& self, const Tensor& target,
-                                const OptionalTensor& weight, int64_t reduction) {
-  return first_of({refuse_bce(self, target, weight, reduction), refuse_unlike(grad_output, self),
-                   refuse_factor(grad_output, self)});
-}
-
-Tensor bce_backward(const Tensor& grad_output, const Tensor& self, const Tensor& target,
-                    const OptionalTensor& weight, int64_t reduction) {
-  return input_gradient(grad_output, bce_problem(self, target, weight, reduction));
-}
-
-const char* refuse_bce_with_logits(const Tensor& self, const Tensor& target,
-                                   const OptionalTensor& optional_weight,
-                                   const OptionalTensor& optional_pos_weight, int64_t reduction) {
-  const Tensor weight = or_undefined(optional_weight),
-               pos_weight = or_undefined(optional_pos_weight);
-  if (autograd::needs_gradient(weight) || autograd::needs_gradient(pos_weight)) {
-    return kWeightRequiresGrad;
+Tensor serve_pointwise(const AtenPointwiseCall& call) {
+  const PointwiseProblem problem{.loss = call.loss,
+                                 .input = call.self,
+                                 .target = call.target,
+                                 .weight = or_undefined(call.weight),
+                                 .pos_weight = or_undefined(call.pos_weight),
+                                 .reduction = reduction_name(call.reduction),
+                                 .first_option = call.options[0],
+                                 .second_option = call.options[1]};
+  if (call.grad_output.defined()) {
+    return std::get<0>(ops::pointwise_backward(call.grad_output, {true, false}, problem));
   }
-  if (!target.is_floating_point() || (pos_weight.defined() && pos_weight.dtype() == at::kBool)) {
-    return kDtype;
-  }
-  return first_of({refuse_bce_operands(self, target, weight, reduction),
-                   refuse_factor(pos_weight, self),
-                   target.device() == self.device() ? nullptr : kMixedDevices});
-}
-
-Tensor bce_with_logits(const Tensor& self, const Tensor& target, const OptionalTensor& weight,
-                       const OptionalTensor& pos_weight, int64_t reduction) {
-  // Stock works in place on 1 - target, so its loss has the target's dtype.
   return autograd::pointwise_loss(
-      {"binary_cross_entropy_with_logits", self, target, or_undefined(weight),
-       or_undefined(pos_weight), reduction_name(reduction)},
-      target.scalar_type());
-}
-
-const char* refuse_soft_margin(const Tensor& self, const Tensor& target, int64_t reduction) {
-  return first_of({refuse_input(self, reduction), refuse_factor(target, self)});
-}
-
-Tensor soft_margin(const Tensor& self, const Tensor& target, int64_t reduction) {
-  return ops::pointwise_forward(soft_margin_problem(self, target, reduction), self.scalar_type());
-}
-
-const char* refuse_soft_margin_backward(const Tensor& grad_output, const Tensor& self,
-                                        const Tensor& target, int64_t reduction) {
-  return first_of({refuse_soft_margin(self, target, reduction), refuse_factor(grad_output, self)});
-}
-
-Tensor soft_margin_backward(const Tensor& grad_output, const Tensor& self, const Tensor& target,
-                            int64_t reduction) {
-  return input_gradient(grad_output, soft_margin_problem(self, target, reduction));
+      problem, {{.dtype = stock_dtype(call), .saves_arguments = !call.is_composite}});
 }
 
 }  // namespace flashloss::override

@@ -1,15 +1,10 @@
 #include "override/route.h"
 
-#include <c10/util/ScopeExit.h>
+#include "autograd/inside_stock.h"
 
 namespace flashloss::override {
-namespace {
 
-thread_local bool inside_stock = false;
-
-}  // namespace
-
-bool Site::is_inside_stock() { return inside_stock; }
+bool Site::is_inside_stock() { return autograd::InsideStock::is_set(); }
 
 std::optional<c10::DispatchKey> Site::prepare(c10::DeviceType device) {
   using c10::DispatchKey;
@@ -30,8 +25,7 @@ std::optional<c10::DispatchKey> Site::prepare(c10::DeviceType device) {
 }
 
 void Site::call_stock(c10::DispatchKeySet keys, torch::jit::Stack& stack) const {
-  const auto restore = c10::make_scope_exit(
-      [was_inside = std::exchange(inside_stock, true)] { inside_stock = was_inside; });
+  const autograd::InsideStock inside_stock;
   if (fallback_ == Fallback::redispatch) {
     const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER,
                                     keys.highestFunctionalityKey());

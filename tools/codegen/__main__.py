@@ -4,19 +4,21 @@ import argparse
 import sys
 from pathlib import Path
 
-from . import device_kernels, operators, overrides
+from . import device_kernels, operators, overrides, pointwise
 from .model import Manifest
 from .parse import BadEntry, parse_manifest
 
 
 def generate(manifest: Manifest) -> dict[str, str]:
     """The text of each generated file, by its path below the output directory."""
-    return operators.files(manifest) | overrides.files(manifest) | device_kernels.files(manifest)
+    writers = (operators.files, overrides.files, device_kernels.files, pointwise.files)
+    return {path: text for files in writers for path, text in files(manifest).items()}
 
 
 def write(files: dict[str, str], directory: Path) -> None:
     for path in directory.rglob("*"):
-        if path.suffix in (".h", ".cpp") and path.relative_to(directory).as_posix() not in files:
+        is_source = path.suffix in (".h", ".cpp", ".cu")
+        if is_source and path.relative_to(directory).as_posix() not in files:
             path.unlink()
     for name, text in files.items():
         path = directory / name

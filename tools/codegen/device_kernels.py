@@ -32,17 +32,6 @@ def _cuda_registration(manifest: Manifest) -> Iterator[str]:
     yield "}();"
 
 
-def _pointwise_list(manifest: Manifest) -> Iterator[str]:
-    losses = manifest.pointwise_losses
-    names = ", ".join(f'"{loss.operator.name}"' for loss in losses)
-    yield f"namespace core {{ inline constexpr const char* kPointwiseNames[] = {{{names}}}; }}"
-    yield "template <class Visit>"
-    yield "void visit_pointwise_loss(int index, Visit&& visit) {"
-    for index, loss in enumerate(losses):
-        yield f"  if (index == {index}) visit(core::{loss.functor}{{}});"
-    yield "}"
-
-
 def files(manifest: Manifest) -> dict[str, str]:
     kernels = manifest.device_kernels
     declarations = dict.fromkeys(line for kernel in kernels for line in _declarations(kernel))
@@ -51,5 +40,4 @@ def files(manifest: Manifest) -> dict[str, str]:
         "DeviceKernels.h": cpp.header(['"ops/device_kernel.h"'], declarations),
         "RegisterCpuKernels.cpp": cpp.source(own_header, map(_table, kernels)),
         "cuda/RegisterCudaKernels.cpp": cpp.source(own_header, _cuda_registration(manifest)),
-        "PointwiseLosses.h": cpp.header(['"core/pointwise_losses.h"'], _pointwise_list(manifest)),
     }

@@ -37,6 +37,17 @@ class Operator:
 class PointwiseLoss:
     operator: Operator
     functor: str
+    options: tuple[str, ...]  # the scalar arguments, which the functor's constructor takes
+
+
+@dataclass(frozen=True)
+class StockPointwise:
+    """How aten treats a pointwise loss, from which its guard and its adapter are generated."""
+
+    loss: PointwiseLoss
+    targets: str
+    dtype: str
+    is_composite: bool
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,7 @@ class Override:
     fallback_by_key: dict[str, str]
     guard: str
     fused: str
+    pointwise: StockPointwise | None = None  # if set, `guard` and `fused` take one struct
 
 
 @dataclass

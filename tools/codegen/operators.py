@@ -109,7 +109,8 @@ def _passed(operator: Operator) -> str:
 def _pointwise_problem(loss: PointwiseLoss) -> str:
     given = {parameter.name: _packed(parameter) for parameter in loss.operator.parameters}
     members = ", ".join(given.get(name, "{}") for name in POINTWISE_ARGUMENTS)
-    return f'PointwiseProblem{{"{loss.operator.name}", {members}}}'
+    options = "".join(f", double({name})" for name in loss.options)
+    return f'PointwiseProblem{{"{loss.operator.name}", {members}{options}}}'
 
 
 def _libraries(operators: list[Operator]) -> Iterator[str]:

@@ -1,16 +1,13 @@
 """Reads codegen.yaml, and rejects a bad entry by name."""
 
-import functools
 import re
-from collections.abc import Callable, Collection, Iterable
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-import torchgen
 import yaml
 from torchgen.model import Argument, FunctionSchema
-from torchgen.native_function_generation import functional_to_out_signature
 
+from . import aten
 from .model import (
     DeviceKernel,
     Group,
@@ -20,6 +17,7 @@ from .model import (
     Override,
     Parameter,
     PointwiseLoss,
+    StockPointwise,
 )
 
 Entry = dict[str, Any]
@@ -31,6 +29,10 @@ BUILT_IN_KERNELS = {
     "not_implemented": "torch::autograd::autogradNotImplementedFallback()",
 }
 POINTWISE_ARGUMENTS = ("input", "target", "weight", "pos_weight", "reduction")
+MAX_POINTWISE_OPTIONS = 2
+STOCK_TARGETS = ("like_input", "floating", "numbers", "numbers_or_bool")
+STOCK_DTYPES = ("input", "target", "promoted")
+_AT_BACKEND = {"Backend": "previous_kernel"}
 
 
 class BadEntry(Exception):
@@ -91,24 +93,6 @@ def _operator(text: str, dispatch: dict[str, str], manifest: Manifest) -> Operat
     return Operator(name, name + signature, schema, parameters, dispatch)
 
 
-@functools.cache
-def _aten_schemas() -> dict[str, str]:
-    path = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
-    schemas = re.findall(r"^- func: (.+)$", path.read_text(), re.MULTILINE)
-    return {schema.partition("(")[0]: schema for schema in schemas}
-
-
-def _out_schema(schema: FunctionSchema, overload: str) -> FunctionSchema:
-    name = f"{schema.name}.{overload}"
-    if name in _aten_schemas():
-        return FunctionSchema.parse(_aten_schemas()[name])
-    # aten generates the plainest out= overloads, so that its YAML has no line for them.
-    generated = functional_to_out_signature(schema)
-    if str(generated.name) != name:
-        raise ValueError(f"the installed torch has no aten::{name}")
-    return generated
-
-
 def _add_group(entry: Entry, manifest: Manifest) -> None:
     name = entry["group"]
     manifest.groups[name] = Group(name, *_expand(entry["arguments"], manifest.groups))
@@ -128,11 +112,44 @@ def _add_func(entry: Entry, manifest: Manifest) -> None:
 def _add_pointwise(entry: Entry, manifest: Manifest) -> None:
     dispatch = dict.fromkeys(COMPOSITE_KEYS, "autograd::pointwise_loss")
     operator = _operator(entry["pointwise"], dispatch, manifest)
-    names = [parameter.name for parameter in operator.parameters]
+    arguments = operator.schema.arguments.flat_all
+    options = tuple(each.name for each in arguments if str(each.type) in ("float", "bool"))
+    names = [each.name for each in arguments if each.name not in options]
     _require_known("argument", names, POINTWISE_ARGUMENTS)
     if not {"input", "target", "reduction"} <= set(names):
         raise ValueError("a pointwise loss takes input, target and reduction")
-    manifest.pointwise_losses.append(PointwiseLoss(operator, entry["functor"]))
+    if len(options) > MAX_POINTWISE_OPTIONS:
+        raise ValueError(f"a pointwise loss takes at most {MAX_POINTWISE_OPTIONS} scalar options")
+    loss = PointwiseLoss(operator, entry["functor"], options)
+    manifest.pointwise_losses.append(loss)
+    if "stock" in entry:
+        manifest.overrides += _pointwise_overrides(loss, entry["stock"])
+
+
+def _pointwise_overrides(loss: PointwiseLoss, entry: Entry) -> Iterator[Override]:
+    """Replaces aten's operator of the loss's name, and optionally the operator of its backward."""
+    _require_known("key", entry, ("targets", "dtype", "out", "backward_out"))
+    _require_known("kind of targets", [entry["targets"]], STOCK_TARGETS)
+    _require_known("dtype", [entry["dtype"]], STOCK_DTYPES)
+    name = loss.operator.name
+    stock = StockPointwise(loss, entry["targets"], entry["dtype"], aten.is_composite(name))
+
+    def override(schema: FunctionSchema, out: str | None, keys: dict[str, str]) -> Override:
+        given = {argument.name for argument in schema.arguments.flat_all} - {"grad_output", "self"}
+        ours = [parameter.name for parameter in loss.operator.parameters]
+        _require_known(f"argument of aten::{schema.name}", sorted(given), ours)
+        if missing := sorted(set(loss.options) - given):
+            raise ValueError(f"aten::{schema.name} has no option '{missing[0]}'")
+        out_schema = aten.out_schema(schema, out) if out else None
+        functions = "override::refuse_pointwise", "override::serve_pointwise"
+        return Override(schema, out_schema, keys, *functions, stock)
+
+    # The Autograd key gives the loss our node, and with it the one-pass gradient. The other serves
+    # calls that skip autograd, and at a backend's key a composite would stop being decomposed.
+    below = {"BackendSelect": "redispatch"} if stock.is_composite else _AT_BACKEND
+    yield override(aten.schema(name), entry.get("out"), {"Autograd": "previous_kernel"} | below)
+    if "backward_out" in entry:
+        yield override(aten.schema(f"{name}_backward"), entry["backward_out"], _AT_BACKEND)
 
 
 def _add_kernel(entry: Entry, manifest: Manifest) -> None:
@@ -144,17 +161,15 @@ def _add_kernel(entry: Entry, manifest: Manifest) -> None:
 
 def _add_override(entry: Entry, manifest: Manifest) -> None:
     schema = FunctionSchema.parse(entry["override"])
-    installed = _aten_schemas().get(str(schema.name))
-    if installed is None:
-        raise ValueError(f"the installed torch has no aten::{schema.name}")
-    if FunctionSchema.parse(installed) != schema:
+    installed = aten.schema(str(schema.name))
+    if installed != schema:
         raise ValueError(f"the signature differs from the installed torch's aten::{installed}")
     keys = entry["keys"]
     _require_known("dispatch key", keys, ("Autograd", "Backend", "BackendSelect"))
     _require_known("fallback", keys.values(), ("previous_kernel", "redispatch"))
     if "out" in entry and "Backend" not in keys:
         raise ValueError("an out= overload is served at the Backend key, which 'keys' lacks")
-    out_schema = _out_schema(schema, entry["out"]) if "out" in entry else None
+    out_schema = aten.out_schema(schema, entry["out"]) if "out" in entry else None
     guard, fused = _cpp_name(entry["guard"]), _cpp_name(entry["fused"])
     manifest.overrides.append(Override(schema, out_schema, keys, guard, fused))
 
@@ -163,7 +178,7 @@ def _add_override(entry: Entry, manifest: Manifest) -> None:
 _KINDS: dict[str, tuple[Callable[[Entry, Manifest], None], str, tuple[str, ...]]] = {
     "group": (_add_group, "group", ("arguments",)),
     "func": (_add_func, "operator", ("dispatch",)),
-    "pointwise": (_add_pointwise, "operator", ("functor",)),
+    "pointwise": (_add_pointwise, "operator", ("functor", "stock")),
     "kernel": (_add_kernel, "kernel", ("backends",)),
     "override": (_add_override, "override", ("out", "keys", "guard", "fused")),
 }

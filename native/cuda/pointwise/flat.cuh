@@ -1,0 +1,58 @@
+// The lean kernel: a flat input and target of one dtype, no weights, and a reduced loss or one
+// upstream value.
+#pragma once
+
+#include "cuda/pointwise/general.cuh"
+
+namespace flashloss::cuda {
+
+inline bool is_flat(const PointwiseCall& call) {
+  const auto like_input = [&](const Operand& operand) {
+    return operand.dtype == call.input.dtype && operand.stride[0] == 1;
+  };
+  return call.dims == 1 && !call.in_double && !call.weight && !call.pos_weight && !call.losses &&
+         !call.grad_target && like_input(call.input) && like_input(call.target) &&
+         (!call.upstream || (call.shares_upstream && like_input(call.grad_input) &&
+                             misalignment(call.grad_input.data) == 0));
+}
+
+template <class T>
+inline constexpr int kFlatPiece = kFlatPacksPerThread * kBlockThreads * Pack<T>::kSize;
+
+template <class Loss, class T>
+__global__ void __launch_bounds__(kBlockThreads, kResidentPointwiseBlocks)
+    pointwise_flat(const __grid_constant__ PointwiseCall call, const Loss loss,
+                   const Launch launch) {
+  constexpr int kSize = Pack<T>::kSize, kStep = kBlockThreads * kSize;
+  const Work<float> work(call, launch);
+  if (work.is_empty()) return;
+  double sum = 0;
+  const int64_t in_packs = call.count & -kSize;
+  for (int64_t first = int64_t(blockIdx.x) * kFlatPiece<T>; first + threadIdx.x * kSize < in_packs;
+       first += int64_t(gridDim.x) * kFlatPiece<T>) {
+    const int count = int(core::smaller<int64_t>(kFlatPiece<T>, in_packs - first));
+    const auto piece_of = [&](const Operand& operand) {
+      return Span<T>{static_cast<T*>(operand.data) + first, count};
+    };
+    Pack<T> inputs[kFlatPacksPerThread], targets[kFlatPacksPerThread];
+    piece_of(call.input).load(threadIdx.x * kSize, kStep, inputs);
+    piece_of(call.target).load(threadIdx.x * kSize, kStep, targets);
+#pragma unroll
+    for (int b = 0; b < kFlatPacksPerThread; ++b) {
+      const int begin = threadIdx.x * kSize + b * kStep;
+      if (begin >= count) break;
+      Elements<core::MathFor<T>, kSize> pack;
+      inputs[b].unpack(pack.x.element);
+      targets[b].unpack(pack.y.element);
+      pack.evaluate(loss, work);
+      if (work.loss) sum += pack.losses.sum();
+      if (work.gradient) {
+        for (float& slope : pack.slopes.element) slope *= work.gradient_scale;
+        piece_of(call.grad_input).store(begin, Pack<T>::of(pack.slopes.element));
+      }
+    }
+  }
+  finish_loss(call, sum + do_tail<T>(call, loss, work), launch);
+}
+
+}  // namespace flashloss::cuda
