@@ -18,8 +18,10 @@
 - group: Shard
   arguments: int first_class=0, int? total_classes=None, Tensor? summaries=None
 
-- group: CrossEntropyUpstream
-  arguments: Tensor? grad_loss, Tensor? grad_logprob, Tensor? grad_lse, Tensor? grad_entropy
+- group: RowUpstream
+  arguments: >-
+    Tensor? grad_loss, Tensor? grad_logprob, Tensor? grad_lse, Tensor? grad_entropy,
+    Tensor? grad_divergence
 
 - group: ChunkOptions
   arguments: int? chunk_size=None, ScalarType? logits_dtype=None, int? max_saved_bytes=None
@@ -34,16 +36,43 @@
   arguments: >-
     int first_class=0, int? total_classes=None, int rank=0, int world_size=1, str group_name=""
 
-# With an index of several picks a token, the output is their log-probabilities.
+- group: DivergenceOptions
+  arguments: >-
+    float beta=0.0, float teacher_logit_scale=1.0, float? teacher_softcap=None,
+    float target_weight=0.0
+
+- group: Teacher
+  arguments: >-
+    Tensor? teacher_input=None, Tensor? teacher_weight=None, Tensor? teacher_bias=None,
+    $DivergenceOptions divergence
+
+# With an index of several picks a token, the output is their log-probabilities. With a teacher, the
+# loss is distillation's.
 - group: Head
   arguments: >-
-    $LinearProblem problem, Tensor? index=None, $Ranks ranks, bool stats=False,
+    $LinearProblem problem, Tensor? index=None, $Teacher teacher, $Ranks ranks, bool stats=False,
     bool has_own_gemm=False
 
 - group: ScalingArguments
   arguments: >-
     float logit_scale=1.0, float? softcap=None, float temperature=1.0, Tensor? learned_scale=None,
     Tensor? learned_temperature=None
+
+- group: DistillationOptions
+  arguments: >-
+    $DivergenceOptions divergence, $ScalingArguments scaling, Tensor? mask=None,
+    Tensor? target=None, int ignore_index=-100, str reduction="mean", Tensor? sample_weight=None,
+    Tensor? normalizer=None
+
+- group: TwoHeads
+  arguments: >-
+    Tensor input, Tensor linear_weight, Tensor teacher_input, Tensor teacher_weight, *,
+    Tensor? linear_bias=None, Tensor? teacher_bias=None, int? chunk_size=None,
+    ScalarType? logits_dtype=None
+
+# The student's target holds the mask too.
+- group: DistillationProblem
+  arguments: $CrossEntropyProblem student, Tensor teacher, $DivergenceOptions divergence
 
 - group: NllProblem
   arguments: >-
@@ -59,6 +88,15 @@
   backends: CPU, CUDA
 
 - kernel: cross_entropy(CrossEntropyCall)
+  backends: CPU, CUDA
+
+- kernel: distillation(DistillationCall)
+  backends: CPU, CUDA
+
+- kernel: log_softmax(LogSoftmaxCall)
+  backends: CPU, CUDA
+
+- kernel: log_softmax_backward(LogSoftmaxBackwardCall)
   backends: CPU, CUDA
 
 - kernel: nll_forward(NllCall)
@@ -139,7 +177,7 @@
     Autograd: not_implemented
 
 - func: >-
-    _cross_entropy_backward($CrossEntropyUpstream upstream, Tensor? divisor, bool[3] needed,
+    _cross_entropy_backward($RowUpstream upstream, Tensor? divisor, bool[3] needed,
     $CrossEntropyProblem problem, $Shard shard)
     -> (Tensor grad_input, Tensor grad_target, Tensor grad_scaling)
   dispatch:
@@ -189,7 +227,7 @@
     Autograd: not_implemented
 
 - func: >-
-    _head_backward($CrossEntropyUpstream upstream, Tensor[] memory, int done, int serving_sum,
+    _head_backward($RowUpstream upstream, Tensor[] memory, int done, int serving_sum,
     bool[4] needed, $Head head) -> Tensor[]
   dispatch:
     CPU, CUDA, Meta: ops::traced_head_backward
@@ -224,6 +262,63 @@
   dispatch:
     CPU, CUDA, Meta: ops::picks_backward
     Autograd: not_implemented
+
+# ---- Distillation
+
+- func: >-
+    distillation_loss(Tensor input, Tensor teacher, *, int dim=-1, $DistillationOptions options)
+    -> Tensor
+  dispatch:
+    CompositeImplicitAutograd, FuncTorchBatchedDecomposition: autograd::distillation_loss
+
+- func: >-
+    distillation_loss_with_stats(Tensor input, Tensor teacher, *, int dim=-1,
+    $DistillationOptions options) -> (Tensor loss, Tensor divergence, Tensor entropy)
+  dispatch:
+    CompositeImplicitAutograd, FuncTorchBatchedDecomposition: autograd::distillation_loss_with_stats
+
+- func: linear_distillation_loss($TwoHeads heads, $DistillationOptions options) -> Tensor
+  dispatch:
+    CompositeImplicitAutograd, FuncTorchBatchedDecomposition: autograd::linear_distillation_loss
+
+- func: >-
+    linear_distillation_loss_with_stats($TwoHeads heads, $DistillationOptions options)
+    -> (Tensor loss, Tensor divergence, Tensor entropy)
+  dispatch:
+    CompositeImplicitAutograd, FuncTorchBatchedDecomposition: >-
+      autograd::linear_distillation_loss_with_stats
+
+- func: >-
+    _distillation_forward(bool saves_summaries, bool stats, $DistillationProblem problem)
+    -> (Tensor loss, Tensor divergence, Tensor entropy, Tensor summaries, Tensor divisor)
+  dispatch:
+    CPU, CUDA, Meta: ops::traced_distillation_forward
+    Autograd: not_implemented
+
+- func: >-
+    _distillation_backward($RowUpstream upstream, Tensor? summaries, Tensor? divisor,
+    $DistillationProblem problem) -> Tensor
+  dispatch:
+    CPU, CUDA, Meta: ops::traced_distillation_backward
+    Autograd: not_implemented
+
+# ---- log_softmax
+
+- override: _log_softmax(Tensor self, int dim, bool half_to_float) -> Tensor
+  out: out
+  keys:
+    Backend: previous_kernel
+  guard: override::refuse_log_softmax
+  fused: override::log_softmax
+
+- override: >-
+    _log_softmax_backward_data(Tensor grad_output, Tensor output, int dim, ScalarType input_dtype)
+    -> Tensor
+  out: out
+  keys:
+    Backend: previous_kernel
+  guard: override::refuse_log_softmax_backward
+  fused: override::log_softmax_backward
 
 # ---- Negative log likelihood
 

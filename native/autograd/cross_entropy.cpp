@@ -70,7 +70,7 @@ struct CrossEntropy : LossOf<CrossEntropy> {
   }
 
   Tensors backward(const Step& step, const Tensors& gradients) override {
-    const CrossEntropyUpstream upstream = upstream_of(gradients);
+    const RowUpstream upstream = upstream_of(gradients);
     const bool for_scaling = step.needed[kScale] || step.needed[kTemperature];
     ops::CrossEntropyResult result;
     if (step.eager) {
@@ -127,11 +127,7 @@ struct CrossEntropy : LossOf<CrossEntropy> {
  private:
   int64_t class_dim() const { return ops::class_dim_of(problem); }
 
-  at::DimVector samples() const {
-    at::DimVector sizes(problem.input.sizes());
-    sizes.erase(sizes.begin() + class_dim());
-    return sizes;
-  }
+  at::DimVector samples() const { return samples_of(problem); }
 
   // Stock saves these copies too, so a program may reuse the originals before the backward.
   void keep_the_kernels_copies() {
@@ -186,6 +182,12 @@ Tensors run(CrossEntropyProblem problem, const Shard& shard, bool stats, bool in
 }
 
 }  // namespace
+
+at::DimVector samples_of(const CrossEntropyProblem& problem) {
+  at::DimVector sizes(problem.input.sizes());
+  sizes.erase(sizes.begin() + ops::class_dim_of(problem));
+  return sizes;
+}
 
 at::Tensor cross_entropy(const CrossEntropyProblem& problem, bool inplace_backward) {
   return run(problem, {}, false, inplace_backward)[0];

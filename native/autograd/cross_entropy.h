@@ -11,6 +11,19 @@ at::Tensor cross_entropy_as(const CrossEntropyProblem& problem, at::ScalarType d
 // The loss and, with `stats`, logprob, lse, entropy and argmax.
 Tensors cross_entropy_formula(const CrossEntropyProblem& problem, bool stats);
 
+// The loss and, with `stats`, divergence and entropy.
+Tensors distillation_formula(const DistillationProblem& problem, bool stats);
+
+inline LossOptions loss_options_with(const ScalingArguments& scaling) {
+  return {.logit_scale = scaling.logit_scale,
+          .softcap = scaling.softcap,
+          .temperature = scaling.temperature,
+          .learned_scale = scaling.learned_scale,
+          .learned_temperature = scaling.learned_temperature};
+}
+
+at::DimVector samples_of(const CrossEntropyProblem& problem);
+
 // For Loss::keep_part(): narrows what has a value for each sample along `dim` of the samples. The
 // part keeps the whole batch's `divisor`, which is undefined unless the loss is a mean.
 inline void keep_part_of_samples(const Part& part, int64_t dim, LossOptions& options,
@@ -20,9 +33,12 @@ inline void keep_part_of_samples(const Part& part, int64_t dim, LossOptions& opt
   options.normalizer = divisor;
 }
 
-// The upstream gradients of a loss and, if it has them, its statistics.
-inline CrossEntropyUpstream upstream_of(const std::vector<at::Tensor>& gradients) {
+// The upstream gradients of a loss and of any statistics: distillation's two, or cross entropy's.
+inline RowUpstream upstream_of(const std::vector<at::Tensor>& gradients) {
   if (gradients.size() == 1) return {gradients[0]};
+  if (gradients.size() == 3)
+    return {
+        .grad_loss = gradients[0], .grad_entropy = gradients[2], .grad_divergence = gradients[1]};
   return {gradients[0], gradients[1], gradients[2], gradients[3]};
 }
 

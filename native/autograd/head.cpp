@@ -44,7 +44,7 @@ struct HeadLoss : LossOf<HeadLoss> {
   Inputs inputs() override {
     LinearProblem& problem = head.problem;
     Inputs tensors{&problem.input, &problem.linear_weight, &problem.linear_bias};
-    if (!head.index.defined())
+    if (!head.index.defined() && !ops::distills(head))
       tensors.append({&problem.options.learned_scale, &problem.options.learned_temperature});
     return tensors;
   }
@@ -110,16 +110,23 @@ struct HeadLoss : LossOf<HeadLoss> {
     const LinearProblem& problem = head.problem;
     const Targets targets(problem.target, ops::check_head(head).samples,
                           problem.options.ignore_index, {}, at::kFloat);
-    const at::ScalarType dtype = problem.input.scalar_type();
     const bool rounds = problem.chunks.logits_dtype != at::kFloat && !head.has_own_gemm;
-    const auto operand = [&](const Tensor& tensor) {
-      return tensor.defined() ? tensor.to(dtype).to(rounds ? dtype : ops::real_type(problem.input))
-                              : tensor;
+    const auto logits_of = [&](const Tensor& hidden, const Tensor& weight, const Tensor& bias) {
+      const at::ScalarType dtype = hidden.scalar_type();
+      const auto operand = [&](const Tensor& tensor) {
+        return tensor.defined() ? tensor.to(dtype).to(rounds ? dtype : ops::real_type(hidden))
+                                : tensor;
+      };
+      return at::linear(operand(at::where(targets.kept.unsqueeze(-1), hidden, 0)), operand(weight),
+                        operand(bias));
     };
-    const Tensor logits =
-        at::linear(operand(at::where(targets.kept.unsqueeze(-1), problem.input, 0)),
-                   operand(problem.linear_weight), operand(problem.linear_bias));
-    const CrossEntropyProblem rows{logits, problem.target, problem.weight, problem.options, -1};
+    const CrossEntropyProblem rows{
+        logits_of(problem.input, problem.linear_weight, problem.linear_bias), problem.target,
+        problem.weight, problem.options, -1};
+    if (ops::distills(head)) {
+      const auto& [hidden, weight, bias, divergence] = head.teacher;
+      return distillation_formula({rows, logits_of(hidden, weight, bias), divergence}, head.stats);
+    }
     return head.index.defined() ? Tensors{picks_formula(rows, head.index)}
                                 : cross_entropy_formula(rows, head.stats);
   }
@@ -133,6 +140,7 @@ struct HeadLoss : LossOf<HeadLoss> {
     const int64_t dim = longest_dim(samples());
     const Tensor divisor = ops::mean_divisor(head);
     part.keep(head.problem.input, dim - 1);
+    part.keep(head.teacher.teacher_input, dim - 1);
     part.keep(head.problem.target, dim);
     part.keep(head.index, dim - 1);
     keep_part_of_samples(part, head.index.defined() ? dim - 1 : dim, head.problem.options, divisor,
@@ -154,7 +162,7 @@ struct HeadLoss : LossOf<HeadLoss> {
 
   size_t kind() const {
     return c10::get_hash(ops::total_classes(head), head.problem.input.size(-1), is_reduced(),
-                         head.stats, choice);
+                         head.stats, ops::distills(head), choice);
   }
 
   void choose_work(const Step& step, const c10::SymInt& tokens) {
@@ -167,7 +175,7 @@ struct HeadLoss : LossOf<HeadLoss> {
     Work chosen = Work::kNothing;
     if (is_frozen && has_one_output) {
       chosen = Work::kSumForLoss;
-    } else if (is_frozen && head.problem.options.label_smoothing == 0) {
+    } else if (is_frozen && head.problem.options.label_smoothing == 0 && !ops::distills(head)) {
       choice = kGuessNoEntropy;
       chosen = Work::kSumOverSoftmax;
     } else if (may_keep && ops::may_keep_matrix(head, needs_of(step), tokens)) {
@@ -213,28 +221,39 @@ struct HeadLoss : LossOf<HeadLoss> {
   }
 };
 
+// The hidden states as the GEMM takes them. The weight and bias are cast beneath autograd, so that
+// their gradients are not rounded twice.
+Tensor after_autocast(Members::Named hidden, std::initializer_list<Members::Named> parameters) {
+  Tensor input = *hidden.tensor;
+  const c10::DeviceType device = input.device().type();
+  const bool autocasts = at::autocast::is_autocast_available(device) &&
+                         at::autocast::is_autocast_enabled(device) &&
+                         at::autocast::is_eligible(input, device);
+  if (autocasts) input = input.to(at::autocast::get_autocast_dtype(device));
+  ops::check_float(hidden.name, input);
+  for (const auto& [name, tensor] : parameters) {
+    TORCH_CHECK(!tensor->defined() || tensor->scalar_type() == input.scalar_type() ||
+                    (autocasts && tensor->scalar_type() != at::kDouble),
+                "flashloss: ", name, " must have the ", hidden.name, "'s dtype, ",
+                input.scalar_type(), ", but got ", tensor->scalar_type());
+  }
+  return input;
+}
+
 }  // namespace
 
 Tensors run_head(Head head) {
   LinearProblem& problem = head.problem;
   Tensor& input = problem.input;
-  const c10::DeviceType device = input.device().type();
-  const bool autocasts = at::autocast::is_autocast_available(device) &&
-                         at::autocast::is_autocast_enabled(device) &&
-                         at::autocast::is_eligible(input, device);
-  // The weight and bias are cast beneath autograd, so that their gradients are not rounded twice.
-  if (autocasts) input = input.to(at::autocast::get_autocast_dtype(device));
-  const auto check_dtype = [&](const char* name, const Tensor& tensor) {
-    TORCH_CHECK(!tensor.defined() || tensor.scalar_type() == input.scalar_type() ||
-                    (autocasts && tensor.scalar_type() != at::kDouble),
-                "flashloss: ", name, " must have the input's dtype, ", input.scalar_type(),
-                ", but got ", tensor.scalar_type());
-  };
-  ops::check_float("input", input);
-  check_dtype("linear_weight", problem.linear_weight);
-  check_dtype("linear_bias", problem.linear_bias);
+  input = after_autocast({"input", &input}, {{"linear_weight", &problem.linear_weight},
+                                             {"linear_bias", &problem.linear_bias}});
+  if (ops::distills(head)) {
+    auto& [hidden, weight, bias, divergence] = head.teacher;
+    hidden = after_autocast({"teacher_input", &hidden},
+                            {{"teacher_weight", &weight}, {"teacher_bias", &bias}});
+  }
   // Decided here, since beneath a tracer the tensors have no device.
-  head.has_own_gemm = input.scalar_type() == at::kBFloat16 &&
+  head.has_own_gemm = input.scalar_type() == at::kBFloat16 && !ops::distills(head) &&
                       problem.chunks.logits_dtype != at::kBFloat16 &&
                       ops::has_own_gemm(input.device());
   return differentiate(HeadLoss(std::move(head)));

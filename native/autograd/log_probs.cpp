@@ -52,13 +52,9 @@ Tensor log_probs_of(const Tensor& input, int64_t class_dim, const Tensor& given_
                     const ScalingArguments& scaling, One one, Several several) {
   const ops::Shape samples = ops::sample_shape(input, class_dim);
   ops::check_index(given_index, samples, input);
-  const LossOptions options{.ignore_index = ops::kNoPick,
-                            .reduction = "none",
-                            .logit_scale = scaling.logit_scale,
-                            .softcap = scaling.softcap,
-                            .temperature = scaling.temperature,
-                            .learned_scale = scaling.learned_scale,
-                            .learned_temperature = scaling.learned_temperature};
+  LossOptions options = loss_options_with(scaling);
+  options.ignore_index = ops::kNoPick;
+  options.reduction = "none";
   const Tensor index = given_index.to(at::kLong);
   const bool has_picks_dim = index.dim() > std::ssize(samples);
   try {

@@ -17,12 +17,18 @@ inline constexpr int64_t kOnePassMinBytes = 8 << 20;
 inline constexpr int64_t kFormulaPartElements = 1 << 16;
 inline constexpr int64_t kMaxFormulaParts = 16;
 
+// The override leaves a log_softmax to stock if a row fits the shared memory in which stock holds
+// it, or if the whole tensor stays in cache.
+inline constexpr int kLogSoftmaxMinRowBytes = 48 << 10;
+inline constexpr int64_t kLogSoftmaxMinBytes = 8 << 20;
+
 // ---- The head
 
 // Fewer tokens leave the weight gradient's GEMM bound by reading and writing its float32 sum.
 inline constexpr int64_t kChunkTokens = 4096;
 inline constexpr int64_t kSmallestChunkBytes = 512 << 20, kLargestChunkBytes = 1 << 30;
-inline constexpr int64_t kChunkTokenStep = 256;  // whole tiles of the GEMMs
+inline constexpr int64_t kLargestDistillationChunkBytes = 1792 << 20;  // of both heads' logits
+inline constexpr int64_t kChunkTokenStep = 256;                        // whole tiles of the GEMMs
 
 // cuBLAS is several times slower unless every size is a multiple of this.
 inline constexpr int64_t kGemmSizeStep = 8;
@@ -76,6 +82,9 @@ constexpr int resident_tile_blocks(int element_bytes, int held_classes, bool by_
 
 // A team is as large as gives each thread this many packs.
 inline constexpr int kPacksPerThread = 8;
+
+// The packs that a thread of a row operation has in flight, over all its inputs.
+inline constexpr int kLeanPacksInFlight = 4, kGeneralPacksInFlight = 2;
 
 // A longer row's gradient is written from shared memory; a shorter one's from the caches.
 inline constexpr int kOnChipMinBytes = 12 << 10;

@@ -13,14 +13,14 @@ bool expect_equal(const c10::SymInt& a, const c10::SymInt& b) {
   return a.sym_eq(b).expect_true(__FILE__, __LINE__);
 }
 
-void check_positive(const char* name, double value) {
-  TORCH_CHECK_VALUE(value > 0 && std::isfinite(value), "flashloss: ", name,
+void check_positive(double value, auto... name) {
+  TORCH_CHECK_VALUE(value > 0 && std::isfinite(value), "flashloss: ", name...,
                     " must be positive and finite, but got ", value);
 }
 
 // With room for the small constants that the kernels multiply it by.
-void check_fits_float32(const char* name, double value) {
-  TORCH_CHECK_VALUE(std::isfinite(float(4 * value)), "flashloss: ", name, " is ", value,
+void check_fits_float32(double value, auto... name) {
+  TORCH_CHECK_VALUE(std::isfinite(float(4 * value)), "flashloss: ", name..., " is ", value,
                     ", which is beyond the range of float32");
 }
 
@@ -36,7 +36,7 @@ void check_learned(const char* name, const at::Tensor& tensor, bool is_positive,
   }
   const double value = tensor.item<double>();
   TORCH_CHECK_VALUE(std::isfinite(value), "flashloss: ", name, " must be finite, but got ", value);
-  if (is_positive) check_positive(name, value);
+  if (is_positive) check_positive(value, name);
 }
 
 }  // namespace
@@ -155,32 +155,35 @@ void check_class_weight(const at::Tensor& weight, const c10::SymInt& classes,
   check_factor("weight", weight, {classes}, input);
 }
 
+void check_scaling(const char* prefix, double scale, std::optional<double> softcap,
+                   double temperature, at::ScalarType real) {
+  TORCH_CHECK_VALUE(std::isfinite(scale), "flashloss: ", prefix,
+                    "logit_scale must be finite, but got ", scale);
+  check_positive(softcap.value_or(1), prefix, "softcap");
+  check_positive(temperature, "temperature");
+  const double gain = softcap.value_or(scale) / temperature;
+  TORCH_CHECK_VALUE(scale == 0 || std::isnormal(float(2 * gain)), "flashloss: ", prefix,
+                    softcap ? "softcap" : "logit_scale", " / temperature is ", gain,
+                    ", which is beyond the range of float32");
+  if (real != at::kFloat) return;
+  if (softcap) {
+    check_fits_float32(scale, prefix, "logit_scale");
+    check_fits_float32(scale / *softcap, prefix, "logit_scale / softcap");
+  }
+  check_fits_float32(scale / temperature, prefix, "logit_scale / temperature");
+  check_fits_float32(softcap.value_or(scale == 0) / temperature, prefix, "softcap / temperature");
+}
+
 core::Reduction check_options(const LossOptions& options, const Shape& samples,
                               const at::Tensor& input) {
   const core::Reduction reduction = parse_reduction(options.reduction);
   TORCH_CHECK_VALUE(options.label_smoothing >= 0 && options.label_smoothing <= 1,
                     "flashloss: label_smoothing must be between 0 and 1, but got ",
                     options.label_smoothing);
-  TORCH_CHECK_VALUE(std::isfinite(options.logit_scale),
-                    "flashloss: logit_scale must be finite, but got ", options.logit_scale);
   TORCH_CHECK_VALUE(options.z_loss >= 0 && std::isfinite(options.z_loss),
                     "flashloss: z_loss must be finite and not negative, but got ", options.z_loss);
-  check_positive("softcap", options.softcap.value_or(1));
-  check_positive("temperature", options.temperature);
-  const double gain = options.softcap.value_or(options.logit_scale) / options.temperature;
-  TORCH_CHECK_VALUE(options.logit_scale == 0 || std::isnormal(float(2 * gain)),
-                    "flashloss: ", options.softcap ? "softcap" : "logit_scale",
-                    " / temperature is ", gain, ", which is beyond the range of float32");
-  if (real_type(input) == at::kFloat) {
-    if (options.softcap) {
-      check_fits_float32("logit_scale", options.logit_scale);
-      check_fits_float32("logit_scale / softcap", options.logit_scale / *options.softcap);
-    }
-    check_fits_float32("logit_scale / temperature", options.logit_scale / options.temperature);
-    check_fits_float32("softcap / temperature",
-                       options.softcap.value_or(options.logit_scale == 0) / options.temperature);
-    check_fits_float32("z_loss", options.z_loss);
-  }
+  check_scaling("", options.logit_scale, options.softcap, options.temperature, real_type(input));
+  if (real_type(input) == at::kFloat) check_fits_float32(options.z_loss, "z_loss");
   check_learned("logit_scale", options.learned_scale, false, input);
   check_learned("temperature", options.learned_temperature, true, input);
   check_factor("sample_weight", options.sample_weight, samples, input);

@@ -38,6 +38,9 @@ void check_no_internal_overlap(const char* name, const at::Tensor& tensor);
 void check_index_target(const at::Tensor& target, const Shape& samples, const at::Tensor& input);
 void check_class_weight(const at::Tensor& weight, const c10::SymInt& classes,
                         const at::Tensor& input);
+// `prefix` goes before the names logit_scale and softcap.
+void check_scaling(const char* prefix, double scale, std::optional<double> softcap,
+                   double temperature, at::ScalarType real);
 core::Reduction check_options(const LossOptions& options, const Shape& samples,
                               const at::Tensor& input);
 

@@ -7,12 +7,6 @@
 namespace flashloss::ops {
 namespace {
 
-at::Tensor new_rows_like(const at::Tensor& tensor, at::ScalarType dtype) {
-  return at::empty_like(
-      tensor, dtype,
-      fits_any_layout(tensor) ? at::MemoryFormat::Preserve : at::MemoryFormat::Contiguous);
-}
-
 CrossEntropyResult new_outputs(const CrossEntropyProblem& problem, const CrossEntropyShape& shape,
                                const CrossEntropyRequest& request, const Shard& shard) {
   const at::Tensor& input = problem.input;

@@ -33,7 +33,7 @@ struct CrossEntropyRequest {
   bool target_gradient = false;
   bool scaling_gradients = false;  // of the learned scale and temperature, as two float64 values
   at::Tensor gradient_buffer;      // where to write it, which may be the input
-  CrossEntropyUpstream upstream;   // with none of these, the loss's is 1
+  RowUpstream upstream;            // with none of these, the loss's is 1
   core::Guess guess;
 
   at::Tensor known_lse;

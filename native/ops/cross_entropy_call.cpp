@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include "core/plan.h"
 #include "core/row_summary.h"
 #include "generated/DeviceKernels.h"
 #include "ops/targets.h"
@@ -31,12 +30,6 @@ at::Tensor merge_partial_lse(const at::Tensor& partial_lse) {
 
 }  // namespace
 
-core::ScalingOptions bind_scaling(Binding& binding, const LossOptions& options) {
-  return {options.logit_scale, options.softcap.value_or(0), options.temperature,
-          binding.values(options.learned_scale, {}),
-          binding.values(options.learned_temperature, {})};
-}
-
 at::ScalarType probability_type(const CrossEntropyProblem& problem) {
   const at::ScalarType dtype = problem.target.scalar_type();
   return dtype == problem.input.scalar_type() ? dtype : real_type(problem.input);
@@ -63,10 +56,10 @@ CallBuilder::CallBuilder(const CrossEntropyProblem& problem, const CrossEntropyS
 }
 
 void CallBuilder::run() {
-  const bool needs_divisor_first =
-      call_.written || call_.target_gradient || call_.scaling_gradients;
-  const bool weighs = needs_divisor_first && call_.divisor.is_kept_weight;
-  if (weighs || call_.guess.role == core::Guess::Role::kMake) plan(weighs);
+  const core::Dtype real =
+      call_.logits.dtype == core::Dtype::kDouble ? core::Dtype::kDouble : core::Dtype::kFloat;
+  plan_gradient(binding_, call_, call_.written || call_.target_gradient || call_.scaling_gradients,
+                {const_cast<void*>(call_.class_weight), real});
   kernels::cross_entropy(binding_.device(), call_);
 }
 
@@ -74,13 +67,10 @@ void CallBuilder::bind_rows_and_targets(const CrossEntropyProblem& problem,
                                         const CrossEntropyShape& shape,
                                         const CrossEntropyRequest& request,
                                         const CrossEntropyResult& result) {
-  const auto readable = [&](const at::Tensor& tensor) {
-    return binding_.hold(fits_any_layout(tensor) ? tensor : tensor.contiguous());
-  };
-  const at::Tensor logits = readable(problem.input);
+  const at::Tensor logits = readable_rows(binding_, problem.input);
   at::Tensor probabilities;
   if (shape.has_probabilities) {
-    probabilities = readable(problem.target.to(probability_type(problem)));
+    probabilities = readable_rows(binding_, problem.target.to(probability_type(problem)));
   } else {
     const int64_t ignore_index = problem.options.ignore_index;
     if (!request.targets_checked) check_target_range(problem.target, ignore_index, classes_);
@@ -100,18 +90,12 @@ void CallBuilder::bind_options(const CrossEntropyProblem& problem, const CrossEn
   const LossOptions& options = problem.options;
   const at::ScalarType real = real_type(problem.input);
   call_.class_weight = binding_.array(problem.weight, {classes_}, real);
-  call_.sample_weight = binding_.array(options.sample_weight, shape.samples, real);
   call_.scaling_options = bind_scaling(binding_, options);
   if (!call_.scaling_options.is_learned()) call_.load_scaling();
   call_.smoothing = options.label_smoothing;
   call_.smoothing_share = options.label_smoothing / double(classes_);
   call_.z_loss = options.z_loss;
-  call_.reduction = shape.reduction;
-  if (shape.reduction != core::Reduction::kMean) return;
-  call_.divisor.stored =
-      binding_.values(known_divisor.defined() ? known_divisor : options.normalizer, {});
-  call_.divisor.is_kept_weight = !call_.divisor.stored && !shape.has_probabilities;
-  call_.divisor.number = double(call_.samples.count);
+  bind_reduction(binding_, call_, options, shape.samples, real, known_divisor);
 }
 
 void CallBuilder::bind_summaries(const Shard& shard, const at::Tensor& input) {
@@ -139,7 +123,7 @@ void CallBuilder::bind_outputs(const CrossEntropyResult& result) {
 }
 
 void CallBuilder::bind_upstream(const CrossEntropyRequest& request, const Shape& samples) {
-  const CrossEntropyUpstream& upstream = request.upstream;
+  const RowUpstream& upstream = request.upstream;
   call_.grad_loss = binding_.values(upstream.grad_loss, samples);
   call_.grad_logprob = binding_.values(upstream.grad_logprob, samples);
   call_.grad_lse = binding_.values(upstream.grad_lse, samples);
@@ -149,25 +133,6 @@ void CallBuilder::bind_upstream(const CrossEntropyRequest& request, const Shape&
   call_.default_grad_loss = through_stats ? 0 : 1;
   if (through_stats && !call_.grad_loss) call_.divisor = {};  // which might be 0
   call_.guess = request.guess;
-}
-
-void CallBuilder::plan(bool weighs) {
-  const core::Dtype real =
-      call_.logits.dtype == core::Dtype::kDouble ? core::Dtype::kDouble : core::Dtype::kFloat;
-  core::PlanCall plan{.samples = call_.samples.count,
-                      .targets = call_.targets,
-                      .class_weight = {const_cast<void*>(call_.class_weight), real},
-                      .guess = call_.guess};
-  if (weighs) {
-    const at::Tensor& total =
-        binding_.hold(at::empty({}, at::device(binding_.device()).dtype(at::kDouble)));
-    plan.kept_weight = total.mutable_data_ptr<double>();
-    call_.divisor = {.stored = output_values(total)};
-  }
-  kernels::plan_gradient(binding_.device(), plan);
-  if (call_.guess.role == core::Guess::Role::kMake) {
-    call_.grad_loss = {&call_.guess.guessed->value, core::Dtype::kDouble};
-  }
 }
 
 }  // namespace flashloss::ops

@@ -1,12 +1,10 @@
 // Describes a cross entropy's tensors to its kernels.
 #pragma once
 
-#include "ops/binding.h"
 #include "ops/cross_entropy.h"
+#include "ops/row_call.h"
 
 namespace flashloss::ops {
-
-core::ScalingOptions bind_scaling(Binding& binding, const LossOptions& options);
 
 // The kernels read probabilities in the logits' type or in its real type.
 at::ScalarType probability_type(const CrossEntropyProblem& problem);
@@ -35,7 +33,6 @@ class CallBuilder {
   void bind_summaries(const Shard& shard, const at::Tensor& input);
   void bind_outputs(const CrossEntropyResult& result);
   void bind_upstream(const CrossEntropyRequest& request, const Shape& samples);
-  void plan(bool weighs);
 
   Binding binding_;
   const int64_t classes_;  // of all shards

@@ -11,8 +11,8 @@ namespace {
 using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
-CrossEntropyUpstream checked_upstream(const CrossEntropyProblem& problem,
-                                      const OptionalTensor& grad_output) {
+RowUpstream checked_upstream(const CrossEntropyProblem& problem,
+                             const OptionalTensor& grad_output) {
   const Tensor upstream = grad_output.value_or(Tensor());
   const CrossEntropyShape shape = check_cross_entropy(problem);
   check_factor("grad_output", upstream,
@@ -54,7 +54,7 @@ Tensor cross_entropy_with_gradient_(Tensor& input, const Tensor& target,
                                     const OptionalTensor& grad_output) {
   CrossEntropyProblem problem{input,   target, weight.value_or(Tensor()),
                               options, dim,    partial_lse.value_or(Tensor())};
-  CrossEntropyUpstream upstream = checked_upstream(problem, grad_output);
+  RowUpstream upstream = checked_upstream(problem, grad_output);
   if (!input.is_meta()) {
     check_no_internal_overlap("input", input);
     const auto set_apart = [&]<class Member>(const char*, Member& member) {
@@ -67,7 +67,7 @@ Tensor cross_entropy_with_gradient_(Tensor& input, const Tensor& target,
       }
     };
     CrossEntropyProblem::for_each_member(problem, set_apart);
-    CrossEntropyUpstream::for_each_member(upstream, set_apart);
+    RowUpstream::for_each_member(upstream, set_apart);
     input.unsafeGetTensorImpl()->bump_version();
   }
   const bool in_place = fits_any_layout(input) || input.is_contiguous();
@@ -92,9 +92,11 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> traced_cross_
                      result.argmax, result.summaries, result.divisor);
 }
 
-std::tuple<Tensor, Tensor, Tensor> traced_cross_entropy_backward(
-    const CrossEntropyUpstream& upstream, const OptionalTensor& divisor, std::array<bool, 3> needed,
-    const CrossEntropyProblem& problem, const Shard& shard) {
+std::tuple<Tensor, Tensor, Tensor> traced_cross_entropy_backward(const RowUpstream& upstream,
+                                                                 const OptionalTensor& divisor,
+                                                                 std::array<bool, 3> needed,
+                                                                 const CrossEntropyProblem& problem,
+                                                                 const Shard& shard) {
   const CrossEntropyResult result = run_cross_entropy(problem,
                                                       {.gradient = needed[0],
                                                        .target_gradient = needed[1],

@@ -24,7 +24,7 @@ Tensor picks_backward(const Tensor& grad_output, const Tensor& index, const Tens
   const at::AutoDispatchBelowADInplaceOrView no_graph;
   if (problem.input.is_meta()) return run_cross_entropy(problem, {.gradient = true}).gradient;
   const Picks picks{index, gather_picks(problem.input, index), grad_output};
-  const CrossEntropyUpstream upstream = upstream_of_picks(picks);
+  const RowUpstream upstream = upstream_of_picks(picks);
   const Shard known{.summaries = summaries};
   const Tensor gradient =
       run_cross_entropy(problem, {.gradient = true, .upstream = upstream, .targets_checked = true},

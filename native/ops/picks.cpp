@@ -52,7 +52,7 @@ Tensor gather_picks(const Tensor& rows, const Tensor& index) {
   return rows.gather(-1, index.clamp(0, rows.size(-1) - 1)).to(real_type(rows));
 }
 
-CrossEntropyUpstream upstream_of_picks(const Picks& picks) {
+RowUpstream upstream_of_picks(const Picks& picks) {
   return {.grad_lse = -at::where(picks.index >= 0, picks.upstream, 0).sum(-1)};
 }
 

@@ -24,7 +24,7 @@ at::Tensor target_for_picks(const at::Tensor& index);
 at::Tensor gather_picks(const at::Tensor& rows, const at::Tensor& index);
 
 // What the picks' upstream gradients amount to for the rest of each row.
-CrossEntropyUpstream upstream_of_picks(const Picks& picks);
+RowUpstream upstream_of_picks(const Picks& picks);
 
 // Logits without memory, for a call that knows its rows' summaries. `dtype` must be that of the
 // logits that were summarised, since it chooses the arithmetic.
@@ -35,7 +35,7 @@ at::Tensor pick_logprobs(const CrossEntropyProblem& problem, const Shard& shard,
                          const Picks& picks);
 
 struct PickRequest {
-  CrossEntropyUpstream upstream;
+  RowUpstream upstream;
   at::Tensor gradient;  // receives the picks' entries; if undefined, they are returned
   bool zeroes_picks = false;
   at::Tensor shifts;  // if `gradient` holds exponentials

@@ -14,5 +14,7 @@ extern Setting skip_ignored_tokens;
 extern Setting max_saved_bytes;  // negative if the head is to choose
 // For the tests, which need guesses on small tensors.
 extern Setting one_pass_min_bytes;
+// For the tests and the sweep: the override serves log_softmax even where stock is as fast.
+extern Setting every_log_softmax;
 
 }  // namespace flashloss::settings

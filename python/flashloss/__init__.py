@@ -3,6 +3,7 @@
 import _flashloss_autoload
 
 from . import distributed, integrations, nn
+from ._distillation import DistillationStats, distillation_loss, linear_distillation_loss
 from ._functional import (
     CrossEntropyStats,
     binary_cross_entropy,
@@ -22,18 +23,21 @@ __version__ = build_info().version
 
 __all__ = [
     "CrossEntropyStats",
+    "DistillationStats",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "build_info",
     "configure",
     "cross_entropy",
     "disable",
+    "distillation_loss",
     "distributed",
     "enable",
     "enabled",
     "integrations",
     "is_enabled",
     "linear_cross_entropy",
+    "linear_distillation_loss",
     "linear_log_probs",
     "log_probs",
     "nll_loss",

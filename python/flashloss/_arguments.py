@@ -16,7 +16,7 @@ def index_to_ignore(ignore_index: int | None) -> int:
     return -100 if ignore_index is None else ignore_index
 
 
-def _number(name: str, value: Any) -> Any:
+def constant_number(name: str, value: Any) -> Any:
     # The operator would take the tensor's value, and silently drop its gradient.
     if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
         raise TypeError(
@@ -38,7 +38,7 @@ def _learned(name: str, value: Tensor, input: Tensor) -> Tensor:
 def scaling_options(
     input: Tensor, logit_scale: Tensor | float, softcap: float | None, temperature: Tensor | float
 ) -> dict[str, Any]:
-    options = {"softcap": _number("softcap", softcap)}
+    options = {"softcap": constant_number("softcap", softcap)}
     if isinstance(logit_scale, Tensor):
         options["learned_scale"] = _learned("logit_scale", logit_scale, input)
     else:
@@ -48,6 +48,25 @@ def scaling_options(
     else:
         options["temperature"] = temperature
     return options
+
+
+def sample_options(
+    input: Tensor,
+    ignore_index: int | None,
+    reduction: str,
+    sample_weight: Tensor | None,
+    normalizer: Tensor | float | None,
+) -> dict[str, Any]:
+    """The keywords that say how much each sample counts."""
+    if normalizer is not None and not isinstance(normalizer, Tensor):
+        # Unlike torch.tensor, this copies nothing from the host, so a CUDA graph can capture it.
+        normalizer = torch.full((), normalizer, dtype=torch.float64, device=input.device)
+    return {
+        "ignore_index": index_to_ignore(ignore_index),
+        "reduction": reduction,
+        "sample_weight": sample_weight,
+        "normalizer": normalizer,
+    }
 
 
 def operator_options(
@@ -63,15 +82,9 @@ def operator_options(
     normalizer: Tensor | float | None,
 ) -> dict[str, Any]:
     """The keywords that every operator of cross entropy takes."""
-    if normalizer is not None and not isinstance(normalizer, Tensor):
-        # Unlike torch.tensor, this copies nothing from the host, so a CUDA graph can capture it.
-        normalizer = torch.full((), normalizer, dtype=torch.float64, device=input.device)
     return {
-        "ignore_index": index_to_ignore(ignore_index),
-        "reduction": reduction,
-        "label_smoothing": _number("label_smoothing", label_smoothing),
-        "z_loss": _number("z_loss", z_loss),
-        "sample_weight": sample_weight,
-        "normalizer": normalizer,
+        "label_smoothing": constant_number("label_smoothing", label_smoothing),
+        "z_loss": constant_number("z_loss", z_loss),
+        **sample_options(input, ignore_index, reduction, sample_weight, normalizer),
         **scaling_options(input, logit_scale, softcap, temperature),
     }

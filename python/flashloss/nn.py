@@ -9,14 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _functional, _log_probs
+from . import _distillation, _functional, _log_probs
+from ._distillation import DistillationStats
 from ._functional import CrossEntropyStats
 
 __all__ = [
     "BCELoss",
     "BCEWithLogitsLoss",
     "CrossEntropyLoss",
+    "DistillationLoss",
     "LinearCrossEntropyLoss",
+    "LinearDistillationLoss",
     "LinearLogProbs",
     "LogProbs",
     "NLLLoss",
@@ -214,6 +217,124 @@ class LinearLogProbs(_Loss):
     ) -> Tensor:
         return _log_probs.linear_log_probs(
             input, linear_weight, index, linear_bias=linear_bias, **self._keywords()
+        )
+
+
+class DistillationLoss(_Loss):
+    """`flashloss.distillation_loss` as a module."""
+
+    def __init__(
+        self,
+        *,
+        dim: int = -1,
+        beta: float = 0.0,
+        temperature: Tensor | float = 1.0,
+        reduction: str = "mean",
+        logit_scale: Tensor | float = 1.0,
+        softcap: float | None = None,
+        teacher_logit_scale: float = 1.0,
+        teacher_softcap: float | None = None,
+        target_weight: float = 0.0,
+        ignore_index: int | None = -100,
+        return_stats: bool = False,
+    ) -> None:
+        super().__init__(
+            {},
+            dim=dim,
+            beta=beta,
+            temperature=temperature,
+            reduction=reduction,
+            logit_scale=logit_scale,
+            softcap=softcap,
+            teacher_logit_scale=teacher_logit_scale,
+            teacher_softcap=teacher_softcap,
+            target_weight=target_weight,
+            ignore_index=ignore_index,
+            return_stats=return_stats,
+        )
+
+    def forward(
+        self,
+        input: Tensor,
+        teacher: Tensor,
+        *,
+        mask: Tensor | None = None,
+        target: Tensor | None = None,
+        sample_weight: Tensor | None = None,
+        normalizer: Tensor | float | None = None,
+    ) -> Tensor | DistillationStats:
+        return _distillation.distillation_loss(
+            input,
+            teacher,
+            mask=mask,
+            target=target,
+            sample_weight=sample_weight,
+            normalizer=normalizer,
+            **self._keywords(),
+        )
+
+
+class LinearDistillationLoss(_Loss):
+    """`flashloss.linear_distillation_loss` as a module. Both heads are passed to `forward`."""
+
+    def __init__(
+        self,
+        *,
+        chunk_size: int | None = None,
+        logits_dtype: torch.dtype | None = None,
+        beta: float = 0.0,
+        temperature: Tensor | float = 1.0,
+        reduction: str = "mean",
+        logit_scale: Tensor | float = 1.0,
+        softcap: float | None = None,
+        teacher_logit_scale: float = 1.0,
+        teacher_softcap: float | None = None,
+        target_weight: float = 0.0,
+        ignore_index: int | None = -100,
+        return_stats: bool = False,
+    ) -> None:
+        super().__init__(
+            {},
+            chunk_size=chunk_size,
+            logits_dtype=logits_dtype,
+            beta=beta,
+            temperature=temperature,
+            reduction=reduction,
+            logit_scale=logit_scale,
+            softcap=softcap,
+            teacher_logit_scale=teacher_logit_scale,
+            teacher_softcap=teacher_softcap,
+            target_weight=target_weight,
+            ignore_index=ignore_index,
+            return_stats=return_stats,
+        )
+
+    def forward(
+        self,
+        input: Tensor,
+        linear_weight: Tensor,
+        teacher_input: Tensor,
+        teacher_weight: Tensor,
+        *,
+        linear_bias: Tensor | None = None,
+        teacher_bias: Tensor | None = None,
+        mask: Tensor | None = None,
+        target: Tensor | None = None,
+        sample_weight: Tensor | None = None,
+        normalizer: Tensor | float | None = None,
+    ) -> Tensor | DistillationStats:
+        return _distillation.linear_distillation_loss(
+            input,
+            linear_weight,
+            teacher_input,
+            teacher_weight,
+            linear_bias=linear_bias,
+            teacher_bias=teacher_bias,
+            mask=mask,
+            target=target,
+            sample_weight=sample_weight,
+            normalizer=normalizer,
+            **self._keywords(),
         )
 
 

@@ -1,6 +1,30 @@
+#include "ops/distillation.h"
 #include "ops/head/head.h"
 
 namespace flashloss::ops {
+namespace {
+
+void check_teacher(const Head& head, Shape shape) {
+  const at::Tensor& input = head.problem.input;
+  const auto& [hidden, weight, bias, divergence] = head.teacher;
+  TORCH_CHECK_VALUE(weight.dim() == 2,
+                    "flashloss: teacher_weight must have shape (classes, hidden), but got ",
+                    weight.sym_sizes());
+  check_same_vocabulary("linear_weight", head.problem.linear_weight.sym_size(0), "teacher_weight",
+                        weight.sym_size(0));
+  shape.push_back(weight.sym_size(1));
+  check_shape("teacher_input", hidden, shape);
+  check_shape("teacher_bias", bias, {weight.sym_size(0)});
+  for (const auto& [name, tensor] : {std::pair("teacher_input", &hidden),
+                                     {"teacher_weight", &weight},
+                                     {"teacher_bias", &bias}}) {
+    check_float(name, *tensor);
+    check_device(name, *tensor, input);
+  }
+  check_divergence(divergence, head.problem.options, real_type(input, hidden));
+}
+
+}  // namespace
 
 CrossEntropyShape check_head(const Head& head) {
   const LinearProblem& problem = head.problem;
@@ -38,7 +62,9 @@ CrossEntropyShape check_head(const Head& head) {
   const Shape samples = sample_shape(input, input.dim() - 1);
   check_index_target(problem.target, samples, input);
   check_class_weight(problem.weight, total ? *total : classes, input);
-  return {input.dim() - 1, samples, check_options(problem.options, samples, input), false};
+  const core::Reduction reduction = check_options(problem.options, samples, input);
+  if (distills(head)) check_teacher(head, samples);
+  return {input.dim() - 1, samples, reduction, false};
 }
 
 }  // namespace flashloss::ops

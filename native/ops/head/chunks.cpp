@@ -26,10 +26,6 @@ Tensor as_matrix(const Head& head, const Tensor& tensor) {
   return tensor.defined() ? tensor.reshape({head.problem.target.numel(), tensor.size(-1)}) : tensor;
 }
 
-Tensor as_input_dtype(const Head& head, const Tensor& parameter) {
-  return parameter.defined() ? parameter.to(head.problem.input.scalar_type()) : parameter;
-}
-
 }  // namespace
 
 int64_t largest_chunk(const Head& head, const StepKind& kind) {
@@ -40,8 +36,9 @@ int64_t largest_chunk(const Head& head, const StepKind& kind) {
   const int64_t class_bytes =
       head.ranks.total_classes ? input.element_size() : kind.bytes_per_class(input.scalar_type());
   const int64_t row_bytes = divide_up(total_classes(head), head.ranks.world_size) * class_bytes;
+  const int64_t largest = distills(head) ? kLargestDistillationChunkBytes : kLargestChunkBytes;
   const int64_t fitting =
-      std::clamp(kChunkTokens, kSmallestChunkBytes / row_bytes, kLargestChunkBytes / row_bytes);
+      std::clamp(kChunkTokens, kSmallestChunkBytes / row_bytes, largest / row_bytes);
   return std::max<int64_t>(fitting / kChunkTokenStep, 1) * kChunkTokenStep;
 }
 
@@ -83,12 +80,10 @@ ChunkLoop::ChunkLoop(const Head& head, const StepKind& kind, const Tensor& selec
       memory_(memory),
       all_(head, selection),
       hidden_(as_matrix(head, head.problem.input)),
+      teacher_hidden_(as_matrix(head, head.teacher.teacher_input)),
       index_(as_matrix(head, head.index)),
-      weight_(as_input_dtype(head, head.problem.linear_weight)),
-      step_(kind.own_gemm
-                ? make_hopper_step(head, kind, weight_,
-                                   as_input_dtype(head, head.problem.linear_bias))
-                : make_library_step(weight_, as_input_dtype(head, head.problem.linear_bias))),
+      linear_(head.problem.linear_weight, head.problem.linear_bias, hidden_.scalar_type()),
+      step_(make_step(head, kind, linear_)),
       chunk_tokens_(even_chunk(head, kind, all_.count())) {}
 
 void ChunkLoop::use_kept_matrix(bool may_overwrite) {
@@ -106,7 +101,7 @@ void ChunkLoop::for_each_chunk(bool needs_matrix, Visit visit) const {
   Tensor buffer, shifts;
   if (!works_in_kept && (needs_matrix || !kind_.own_gemm)) {
     const int64_t rows = std::min(chunk_tokens_, all_.count());
-    buffer = new_matrix(rows, weight_.size(0), hidden_.options().dtype(kind_.matrix_dtype));
+    buffer = new_matrix(rows, linear_.weight.size(0), hidden_.options().dtype(kind_.matrix_dtype));
     if (kind_.exponentials) shifts = at::empty({rows}, hidden_.options().dtype(at::kDouble));
   }
   for (int64_t first = 0; first < all_.count(); first += chunk_tokens_) {
@@ -118,6 +113,7 @@ void ChunkLoop::for_each_chunk(bool needs_matrix, Visit visit) const {
       return knows_matrix_ ? rows.copy_(kept.narrow(0, first, tokens.count())) : rows;
     };
     Chunk chunk{.hidden = tokens.hidden(hidden_),
+                .teacher_hidden = tokens.rows(teacher_hidden_),
                 .problem = problem_of(head_, tokens),
                 .shard = shard_of(head_),
                 .picks = {index_.defined() ? tokens.rows(index_).contiguous() : index_},
@@ -135,6 +131,7 @@ void ChunkLoop::for_each_chunk(bool needs_matrix, Visit visit) const {
     if (knows_summaries_) {
       chunk.shard.summaries = tokens.rows(memory_.summaries);
     } else if (head_.ranks.total_classes) {
+      step_->summarize(chunk);
       merge_over_ranks(head_, kind_, chunk);
     }
     visit(tokens, chunk);
@@ -144,7 +141,7 @@ void ChunkLoop::for_each_chunk(bool needs_matrix, Visit visit) const {
 }
 
 void ChunkLoop::summarize() const {
-  for_each_chunk(false, [](const TokenRange&, Chunk& chunk) { ChunkStep::summarize(chunk); });
+  for_each_chunk(false, [&](const TokenRange&, Chunk& chunk) { step_->summarize(chunk); });
 }
 
 ChunkLoop::Result ChunkLoop::differentiate(GradientJob job) const {
@@ -152,7 +149,7 @@ ChunkLoop::Result ChunkLoop::differentiate(GradientJob job) const {
       job.needed[kOfWeight] && job.is_final && all_.count() <= chunk_tokens_;
   Result result{new_sums(head_, job.needed, !finishes_weight)};
   if (finishes_weight)
-    result.final_weight = at::empty(weight_.sizes(), head_.problem.linear_weight.options());
+    result.final_weight = at::empty(linear_.weight.sizes(), head_.problem.linear_weight.options());
   const HeadSums& sums = result.sums;
   const auto clear = [](bool condition, std::initializer_list<Tensor> tensors) {
     for (const Tensor& tensor : tensors) {
@@ -166,14 +163,14 @@ ChunkLoop::Result ChunkLoop::differentiate(GradientJob job) const {
 
   if (job.grad_picks.defined()) job.upstream = upstream_of_picks({head_.index, {}, job.grad_picks});
   if (sums.factor.defined()) {
-    CrossEntropyUpstream bounds = job.upstream;
+    RowUpstream bounds = job.upstream;
     if (job.grad_picks.defined())
       bounds = upstream_of_picks({head_.index, {}, job.grad_picks.abs()});
     const Tensor scale = half_gradient_scale(head_, bounds);
     const auto lift = [&](const char*, Tensor& gradient) {
       if (gradient.defined()) gradient = gradient * scale;
     };
-    CrossEntropyUpstream::for_each_member(job.upstream, lift);
+    RowUpstream::for_each_member(job.upstream, lift);
     lift("", job.grad_picks);
     sums.factor.copy_(scale.reciprocal());
   }
@@ -196,7 +193,7 @@ void ChunkLoop::add_gradients(const TokenRange& tokens, const Tensor& hidden,
   const HeadSums& sums = result.sums;
   // An odd vocabulary's sum is made in two parts, and should be rounded once.
   const bool sums_in_place =
-      sums.input.defined() && tokens.is_in_place() && weight_.size(0) % kGemmSizeStep == 0;
+      sums.input.defined() && tokens.is_in_place() && linear_.weight.size(0) % kGemmSizeStep == 0;
   const Tensor own_rows = sums_in_place ? tokens.rows(sums.input) : Tensor();
 
   if (sums.weight.defined() || result.final_weight.defined()) {
@@ -234,7 +231,7 @@ void ChunkLoop::add_gradients(const TokenRange& tokens, const Tensor& hidden,
     const Tensor rows = sums_in_place
                             ? own_rows
                             : at::empty(hidden.sizes(), hidden.options().dtype(real_type(hidden)));
-    multiply_into(rows, matrix, weight_, kInnerDim);
+    multiply_into(rows, matrix, linear_.weight, kInnerDim);
     if (!sums_in_place) tokens.put(sums.input, rows);
     if (row_factors.defined()) tokens.put(sums.token_factors, row_factors);
   }

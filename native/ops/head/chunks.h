@@ -15,7 +15,7 @@ Shard shard_of(const Head& head, const at::Tensor& summaries = {});
 
 struct GradientJob {
   HeadNeeds needed;
-  CrossEntropyUpstream upstream;  // for the unreduced outputs
+  RowUpstream upstream;  // for the unreduced outputs
   at::Tensor grad_picks;
   bool zeroes_picks = false;
   // Whether the upstream gradients are the real ones. The weight's gradient of a single chunk is
@@ -55,7 +55,8 @@ class ChunkLoop {
   const StepKind kind_;
   const HeadMemory& memory_;
   const TokenRange all_;
-  const at::Tensor hidden_, index_, weight_;
+  const at::Tensor hidden_, teacher_hidden_, index_;
+  const Linear linear_;
   const std::unique_ptr<ChunkStep> step_;
   int64_t chunk_tokens_;
   bool knows_matrix_ = false, may_overwrite_ = false, knows_summaries_ = false;

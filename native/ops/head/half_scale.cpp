@@ -22,25 +22,43 @@ class Bounds {
   Tensor scale() const { return signed_value(options_.learned_scale, 1) * options_.logit_scale; }
   Tensor temperature() const { return of(options_.learned_temperature, 1) * options_.temperature; }
 
-  // Of each token's log-sum-exp, which lies within log(classes) of its greatest z. That in turn
-  // lies within the product of the lengths of the vectors from the greatest bias.
+  // Of each token's log-sum-exp, which lies within log(classes) of its greatest z. A shard's own
+  // logits bound the product of its softmax and the whole row's log-sum-exp.
   Tensor lse() const {
-    Tensor logit = of({}, 0);
-    if (problem_.linear_weight.size(0) > 0) {
-      const auto lengths = [](const Tensor& rows) {
-        return at::linalg_vector_norm(rows, 2, {-1}, false, at::kFloat);
-      };
-      logit = lengths(problem_.input).to(at::kDouble) * lengths(problem_.linear_weight).max() *
-              scale().abs();
-      if (problem_.linear_bias.defined())
-        logit = logit + (signed_value(problem_.linear_bias, 0) * scale()).max().abs();
-    }
-    if (options_.softcap) logit = logit.clamp_max(*options_.softcap);
-    // A shard's own logits bound the product of its softmax and the whole row's log-sum-exp.
-    return logit.nan_to_num({}, 0, 0) / temperature() + std::log(double(total_classes(head_))) + 1;
+    return z(problem_.input, problem_.linear_weight,
+             signed_value(problem_.linear_bias, 0) * scale(), scale(), options_.softcap) +
+           std::log(double(total_classes(head_))) + 1;
+  }
+
+  // Of a divergence's gradient for z. Reverse KL's grows with the distance between the logits.
+  Tensor divergence_slope() const {
+    const auto& [hidden, weight, bias, divergence] = head_.teacher;
+    if (divergence.beta != 1) return of({}, 1);
+    const auto unmasked = [&](const Tensor& any_bias, const Tensor& any_scale) {
+      return of(any_bias, 0).nan_to_num(0, 0, 0) * any_scale.abs();
+    };
+    const Tensor teacher_scale = of({}, divergence.teacher_logit_scale);
+    return z(problem_.input, problem_.linear_weight, unmasked(problem_.linear_bias, scale()),
+             scale(), options_.softcap) +
+           z(hidden, weight, unmasked(bias, teacher_scale), teacher_scale,
+             divergence.teacher_softcap) +
+           1;
   }
 
  private:
+  // A token's greatest z lies within the product of the vectors' lengths from the greatest bias.
+  Tensor z(const Tensor& hidden, const Tensor& weight, const Tensor& scaled_bias,
+           const Tensor& scale, std::optional<double> softcap) const {
+    if (weight.size(0) == 0) return of({}, 0);
+    const auto lengths = [](const Tensor& rows) {
+      return at::linalg_vector_norm(rows, 2, {-1}, false, real_type(rows));
+    };
+    Tensor logit = lengths(hidden).to(at::kDouble) * lengths(weight).max() * scale.abs() +
+                   scaled_bias.max().abs();
+    if (softcap) logit = logit.clamp_max(*softcap);
+    return logit.nan_to_num({}, 0, 0) / temperature();
+  }
+
   Tensor signed_value(const Tensor& tensor, double absent) const {
     const at::TensorOptions wide = problem_.input.options().dtype(at::kDouble);
     return tensor.defined() ? on_device(tensor, wide.device()).to(at::kDouble)
@@ -54,7 +72,7 @@ class Bounds {
 
 }  // namespace
 
-Tensor half_gradient_scale(const Head& head, const CrossEntropyUpstream& upstream) {
+Tensor half_gradient_scale(const Head& head, const RowUpstream& upstream) {
   // p * |log p + entropy| stays under the logarithm of any vocabulary.
   constexpr double kAim = 4096, kLargeSurprise = 16;
   const LinearProblem& problem = head.problem;
@@ -69,7 +87,14 @@ Tensor half_gradient_scale(const Head& head, const CrossEntropyUpstream& upstrea
               of_loss.mean() * options.label_smoothing;
   }
   if (options.z_loss != 0) of_loss = of_loss + 2 * options.z_loss * bound.lse();
+  Tensor through_divergence = bound.of(upstream.grad_divergence, 0);
+  if (distills(head)) {
+    const Tensor slope = bound.divergence_slope();
+    through_divergence = through_divergence * slope;
+    of_loss = slope + head.teacher.divergence.target_weight * bound.temperature();
+  }
   const Tensor per_token =
+      through_divergence +
       bound.of(upstream.grad_loss, 0) * bound.of(options.sample_weight, 1) * of_loss +
       bound.of(upstream.grad_logprob, 0) + bound.of(upstream.grad_lse, 0) +
       kLargeSurprise * bound.of(upstream.grad_entropy, 0);

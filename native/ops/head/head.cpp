@@ -2,6 +2,7 @@
 #include <ATen/ATen.h>
 
 #include "ops/cross_entropy_call.h"
+#include "ops/distillation.h"
 #include "ops/head/chunks.h"
 #include "ops/head/finish.h"
 #include "ops/head/products.h"
@@ -22,7 +23,7 @@ struct BeneathAutograd {
 bool is_sum(Work work) { return work != Work::kNothing && work != Work::kKeepMatrix; }
 
 // The loss's upstream gradient as each token sees it.
-CrossEntropyUpstream unreduced(const Head& head, CrossEntropyUpstream upstream) {
+RowUpstream unreduced(const Head& head, RowUpstream upstream) {
   if (upstream.grad_loss.defined() && head.problem.options.reduction == "mean") {
     upstream.grad_loss = upstream.grad_loss / mean_divisor(head);
   }
@@ -40,7 +41,11 @@ GradientJob job_for_sum(const Head& head, const HeadNeeds& needed, Work work) {
 HeadMemory new_memory(const Head& head, const Tensor& selection) {
   const Tensor& input = head.problem.input;
   const c10::SymInt tokens = head.problem.target.sym_numel();
-  HeadMemory memory{selection, new_summaries(tokens, input)};
+  const Tensor& teacher = head.teacher.teacher_input;
+  HeadMemory memory{selection, distills(head)
+                                   ? new_distillation_summaries(
+                                         tokens, input.options().dtype(real_type(input, teacher)))
+                                   : new_summaries(tokens, input)};
   if (head.index.defined()) {
     memory.picked_logits = at::empty_symint({tokens, head.index.sym_size(-1)},
                                             input.options().dtype(real_type(input)));
@@ -70,9 +75,27 @@ struct SummarizedRows {
   }
 };
 
+std::vector<Tensor> distillation_outputs(const Head& head, Shape shape, const StepKind& kind,
+                                         const HeadMemory& memory) {
+  const LinearProblem& problem = head.problem;
+  shape.push_back(problem.linear_weight.sym_size(0));
+  const auto absent = [&](at::ScalarType dtype) {
+    return problem.input.new_empty({}, dtype).expand_symint(shape);
+  };
+  return run_distillation({{absent(kind.summary_dtype), problem.target, {}, problem.options, -1},
+                           absent(*kind.teacher_dtype),
+                           head.teacher.divergence},
+                          {.loss = true,
+                           .stats = head.stats,
+                           .known_summaries = memory.summaries,
+                           .targets_checked = true})
+      .outputs();
+}
+
 std::vector<Tensor> outputs_from(const Head& head, const CrossEntropyShape& shape,
                                  const StepKind& kind, const HeadMemory& memory) {
   const Tensor& input = head.problem.input;
+  if (distills(head)) return distillation_outputs(head, shape.samples, kind, memory);
   const CrossEntropyRequest request{.loss = true, .stats = head.stats, .targets_checked = true};
   if (input.is_meta() && head.index.defined())
     return {at::empty_symint(head.index.sym_sizes(), memory.picked_logits.options())};
@@ -93,7 +116,7 @@ std::vector<Tensor> outputs_from(const Head& head, const CrossEntropyShape& shap
 
 // The upstream value by which the serving sums are to be multiplied.
 Tensor upstream_for_sum(const Head& head, const HeadBackward& backward) {
-  const CrossEntropyUpstream& upstream = backward.upstream;
+  const RowUpstream& upstream = backward.upstream;
   const Tensor& values =
       backward.serving_sum == Work::kSumForLoss ? upstream.grad_loss : upstream.grad_logprob;
   if (values.numel() == 1) return values.reshape({});
@@ -132,7 +155,8 @@ Tensor mean_divisor(const Head& head) {
 
 bool may_keep_matrix(const Head& head, const HeadNeeds& needed, const c10::SymInt& tokens) {
   const std::optional<int64_t> classes = head.problem.linear_weight.sym_size(0).maybe_as_int();
-  if (!classes || !head.problem.linear_weight.sym_size(1).maybe_as_int()) return false;
+  if (distills(head) || !classes || !head.problem.linear_weight.sym_size(1).maybe_as_int())
+    return false;
   const StepKind kind = StepKind::of(head, needed);
   const int64_t limit = head.problem.chunks.max_saved_bytes.value_or(settings::max_saved_bytes);
   if (limit < 0) return TORCH_STATICALLY_KNOWN_TRUE(tokens.sym_le(largest_chunk(head, kind)));
@@ -167,12 +191,11 @@ HeadForward head_forward(const Head& head, const HeadNeeds& needed, Work work,
   return {outputs_from(head, shape, kind, memory), memory};
 }
 
-Work sum_that_serves(const Head& head, const CrossEntropyUpstream& upstream,
-                     const Tensor& selection) {
+Work sum_that_serves(const Head& head, const RowUpstream& upstream, const Tensor& selection) {
   const BeneathAutograd guards;
   const bool through_loss = upstream.grad_loss.defined();
   if (through_loss == upstream.grad_logprob.defined() || upstream.grad_lse.defined() ||
-      upstream.grad_entropy.defined()) {
+      upstream.grad_entropy.defined() || upstream.grad_divergence.defined()) {
     return Work::kNothing;
   }
   const Tensor& values = through_loss ? upstream.grad_loss : upstream.grad_logprob;
@@ -225,9 +248,9 @@ std::array<Tensor, 4> head_backward(const Head& head, HeadBackward backward) {
   }
   SummarizedRows rows(head, kind, memory);
   if (grad_picks.defined()) rows.picks.upstream = grad_picks.reshape(rows.picks.index.sizes());
-  const CrossEntropyUpstream upstream =
-      grad_picks.defined() ? upstream_of_picks(rows.picks)
-                           : rows.tokens.values(unreduced(head, backward.upstream));
+  const RowUpstream upstream = grad_picks.defined()
+                                   ? upstream_of_picks(rows.picks)
+                                   : rows.tokens.values(unreduced(head, backward.upstream));
   return {finish_sum_over_softmax(
       head, memory.sums, pick_gradients(rows.problem, rows.shard, rows.picks, {upstream}))};
 }

@@ -1,4 +1,4 @@
-// A linear layer and its cross entropy, one chunk of logits at a time.
+// A linear layer and its loss, one chunk of logits at a time.
 #pragma once
 
 #include "ops/cross_entropy.h"
@@ -7,6 +7,8 @@ namespace flashloss::ops {
 
 // The weight and the bias may have any floating type; they are cast to the input's.
 CrossEntropyShape check_head(const Head& head);
+
+inline bool distills(const Head& head) { return head.teacher.teacher_input.defined(); }
 
 // Which gradients are wanted. The last is that of a learned scale or temperature.
 enum HeadGradient { kOfInput, kOfWeight, kOfBias, kOfScaling };
@@ -59,12 +61,12 @@ HeadForward head_forward(const Head& head, const HeadNeeds& needed, EarlyHeadWor
 
 // The one output whose upstream gradient is the same for every token, as the work that would serve
 // it. It may wait for the device, and answers kNothing where it may not.
-EarlyHeadWork sum_that_serves(const Head& head, const CrossEntropyUpstream& upstream,
+EarlyHeadWork sum_that_serves(const Head& head, const RowUpstream& upstream,
                               const at::Tensor& selection);
 
 struct HeadBackward {
   HeadNeeds needed;
-  CrossEntropyUpstream upstream;  // with picks, grad_loss is theirs
+  RowUpstream upstream;  // with picks, grad_loss is theirs
   EarlyHeadWork done = EarlyHeadWork::kNothing;
   EarlyHeadWork serving_sum = EarlyHeadWork::kNothing;  // from sum_that_serves
   bool upstream_is_uniform = false;  // else it is one value, or only the input is needed

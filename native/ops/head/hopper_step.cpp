@@ -106,8 +106,6 @@ class HopperStep : public ChunkStep {
       picks.raises_shifts = false;
     }
     return {chunk.matrix, row_factors()};
-    return {chunk.matrix,
-            pick_gradients(chunk.problem, chunk.shard, chunk.picks, picks).row_factors};
   }
 
  private:

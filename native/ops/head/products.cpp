@@ -68,6 +68,18 @@ void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, int clas
   }
 }
 
+Linear::Linear(const Tensor& weight, const Tensor& bias, at::ScalarType dtype)
+    : weight(weight.to(dtype)), bias(bias.defined() ? bias.to(dtype) : bias) {}
+
+void Linear::apply(const Tensor& hidden, Tensor logits) const {
+  if (bias.defined() && logits.is_contiguous() && logits.scalar_type() == weight.scalar_type()) {
+    at::addmm_out(logits, bias, hidden, weight.t());  // which adds the bias as it goes
+  } else {
+    if (bias.defined()) logits.copy_(bias);
+    multiply_into(logits, hidden, weight.t(), 1, bias.defined());
+  }
+}
+
 Tensor new_matrix(c10::SymInt tokens, const c10::SymInt& classes,
                   const at::TensorOptions& options) {
   constexpr int64_t kStep = kLineBytes / 2;

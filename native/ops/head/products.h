@@ -11,6 +11,16 @@ inline constexpr int kInnerDim = 2;
 void multiply_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, int class_dim,
                    bool adds = false);
 
+// A linear layer's parameters, cast to the dtype of its hidden states.
+struct Linear {
+  at::Tensor weight, bias;
+
+  Linear(const at::Tensor& weight, const at::Tensor& bias, at::ScalarType dtype);
+
+  // The logits may be wider than the hidden states.
+  void apply(const at::Tensor& hidden, at::Tensor logits) const;
+};
+
 // A matrix whose rows start as the GEMMs like them.
 at::Tensor new_matrix(c10::SymInt tokens, const c10::SymInt& classes,
                       const at::TensorOptions& options);

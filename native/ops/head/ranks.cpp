@@ -14,7 +14,6 @@ at::Tensor call_collective(const char* name, torch::jit::Stack stack) {
 }  // namespace
 
 void merge_over_ranks(const Head& head, const StepKind& kind, Chunk& chunk) {
-  ChunkStep::summarize(chunk);
   // An all-gather, as a sum of integers and zeros, which every backend has on every device.
   const at::Tensor& own = chunk.shard.summaries;
   at::Tensor all = own.new_zeros({head.ranks.world_size, own.size(0), own.size(1)});

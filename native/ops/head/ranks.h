@@ -4,7 +4,7 @@
 
 namespace flashloss::ops {
 
-// Gives the chunk the summaries of its whole rows. Every rank of the vocabulary calls it.
+// Turns the chunk's summaries into those of its whole rows. Every rank of the vocabulary calls it.
 void merge_over_ranks(const Head& head, const StepKind& kind, Chunk& chunk);
 
 }  // namespace flashloss::ops

@@ -14,22 +14,16 @@ using at::Tensor;
 
 class LibraryStep : public ChunkStep {
  public:
-  LibraryStep(const Tensor& weight, const Tensor& bias) : weight_(weight), bias_(bias) {}
+  explicit LibraryStep(const Linear& linear) : linear_(linear) {}
 
   void multiply(Chunk& chunk) const override {
-    Tensor logits = chunk.matrix;
-    if (bias_.defined() && logits.is_contiguous() &&
-        logits.scalar_type() == weight_.scalar_type()) {
-      at::addmm_out(logits, bias_, chunk.hidden, weight_.t());  // which adds the bias as it goes
-    } else {
-      if (bias_.defined()) logits.copy_(bias_);
-      multiply_into(logits, chunk.hidden, weight_.t(), 1, bias_.defined());
-    }
-    if (chunk.picks.index.defined()) chunk.picks.logits = gather_picks(logits, chunk.picks.index);
+    linear_.apply(chunk.hidden, chunk.matrix);
+    if (chunk.picks.index.defined())
+      chunk.picks.logits = gather_picks(chunk.matrix, chunk.picks.index);
   }
 
  private:
-  const Tensor weight_, bias_;
+  const Linear linear_;
 };
 
 bool suits_own_gemm(const Head& head) {
@@ -67,9 +61,13 @@ bool has_own_gemm(c10::Device device) {
 StepKind StepKind::of(const Head& head, const HeadNeeds& needed, bool through_entropy) {
   const Tensor& input = head.problem.input;
   if (!suits_own_gemm(head)) {
-    const bool widens = head.problem.chunks.logits_dtype == at::kFloat;
-    const at::ScalarType dtype = widens ? real_type(input) : input.scalar_type();
-    return {false, false, dtype, dtype};
+    const auto dtype_from = [&](const Tensor& hidden) {
+      return head.problem.chunks.logits_dtype == at::kFloat ? real_type(hidden)
+                                                            : hidden.scalar_type();
+    };
+    StepKind kind{false, false, dtype_from(input), dtype_from(input)};
+    if (distills(head)) kind.teacher_dtype = dtype_from(head.teacher.teacher_input);
+    return kind;
   }
   const bool exponentials =
       head.problem.options.label_smoothing == 0 && !through_entropy && !needed[kOfScaling];
@@ -77,10 +75,11 @@ StepKind StepKind::of(const Head& head, const HeadNeeds& needed, bool through_en
 }
 
 int64_t StepKind::bytes_per_class(at::ScalarType input) const {
-  return c10::elementSize(matrix_dtype) + (matrix_dtype == input ? 0 : c10::elementSize(input));
+  return c10::elementSize(matrix_dtype) + (matrix_dtype == input ? 0 : c10::elementSize(input)) +
+         (teacher_dtype ? c10::elementSize(*teacher_dtype) : 0);
 }
 
-void ChunkStep::summarize(Chunk& chunk) {
+void ChunkStep::summarize(Chunk& chunk) const {
   if (chunk.shard.summaries.defined()) return;
   chunk.problem.input = chunk.matrix;
   chunk.shard.summaries = run_cross_entropy(chunk.problem,
@@ -119,8 +118,10 @@ ChunkGradient ChunkStep::to_gradient(Chunk& chunk, const GradientRequest& reques
           result.scaling_gradients};
 }
 
-std::unique_ptr<ChunkStep> make_library_step(const Tensor& weight, const Tensor& bias) {
-  return std::make_unique<LibraryStep>(weight, bias);
+std::unique_ptr<ChunkStep> make_step(const Head& head, const StepKind& kind, const Linear& linear) {
+  if (distills(head)) return make_distillation_step(head.teacher, kind, linear);
+  if (kind.own_gemm) return make_hopper_step(head, kind, linear.weight, linear.bias);
+  return std::make_unique<LibraryStep>(linear);
 }
 
 }  // namespace flashloss::ops

@@ -71,9 +71,8 @@ Tensor TokenRange::values(const Tensor& tensor) const {
   return rows(tensor.expand_symint(samples_).flatten());
 }
 
-CrossEntropyUpstream TokenRange::values(CrossEntropyUpstream upstream) const {
-  CrossEntropyUpstream::for_each_member(upstream,
-                                        [&](const char*, Tensor& all) { all = values(all); });
+RowUpstream TokenRange::values(RowUpstream upstream) const {
+  RowUpstream::for_each_member(upstream, [&](const char*, Tensor& all) { all = values(all); });
   return upstream;
 }
 

@@ -29,7 +29,7 @@ class TokenRange {
 
   // From a tensor that broadcasts to the samples.
   at::Tensor values(const at::Tensor& tensor) const;
-  CrossEntropyUpstream values(CrossEntropyUpstream upstream) const;
+  RowUpstream values(RowUpstream upstream) const;
 
  private:
   Shape samples_;

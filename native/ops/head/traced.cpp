@@ -34,9 +34,9 @@ std::tuple<std::vector<Tensor>, std::vector<Tensor>> traced_head_forward(int64_t
   return {outputs, absent_as_empty(memory.to_list(), input)};
 }
 
-std::vector<Tensor> traced_head_backward(const CrossEntropyUpstream& upstream,
-                                         at::TensorList memory, int64_t done, int64_t serving_sum,
-                                         HeadNeeds needed, const Head& head) {
+std::vector<Tensor> traced_head_backward(const RowUpstream& upstream, at::TensorList memory,
+                                         int64_t done, int64_t serving_sum, HeadNeeds needed,
+                                         const Head& head) {
   const LinearProblem& problem = head.problem;
   std::array<Tensor, 4> gradients;
   if (problem.input.is_meta()) {

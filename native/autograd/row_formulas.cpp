@@ -1,7 +1,8 @@
+// The formulas of the losses over a softmax.
 #include "autograd/cross_entropy.h"
 #include "autograd/formula_parts.h"
 #include "autograd/head.h"
-#include "ops/cross_entropy.h"
+#include "ops/distillation.h"
 
 namespace flashloss::autograd {
 namespace {
@@ -44,6 +45,26 @@ struct LogSoftmax {
   }
 };
 
+// KL(a || b) from log-probabilities, in the terms of core/divergence.h, which are never negative.
+Tensor relative_entropy(const Tensor& log_a, const Tensor& log_b) {
+  const Tensor a = log_a.exp(), b = log_b.exp(), has_mass = a != 0;
+  const Tensor apart = at::where(has_mass, log_b - log_a, 0);
+  const Tensor is_near = has_mass.logical_and(apart.abs() < 1), near = at::where(is_near, apart, 0);
+  return at::where(is_near, a * (near.expm1() - near), b - a - a * apart).sum(-1);
+}
+
+Tensor divergence_of(const Tensor& log_p, const Tensor& log_q, double beta) {
+  if (beta == 0) return relative_entropy(log_p, log_q);
+  if (beta == 1) return relative_entropy(log_q, log_p);
+  // Unlike logaddexp, this has derivatives where a class is masked.
+  const Tensor top = at::maximum(log_p, log_q).detach(), is_masked = top.isinf();
+  const auto share = [&](const Tensor& log_a) {
+    return at::where(is_masked, 0, log_a - top).exp();
+  };
+  const Tensor log_m = top + (share(log_p) * beta + share(log_q) * (1 - beta)).log();
+  return relative_entropy(log_p, log_m) * beta + relative_entropy(log_q, log_m) * (1 - beta);
+}
+
 }  // namespace
 
 std::vector<Tensor> cross_entropy_formula(const CrossEntropyProblem& problem, bool stats) {
@@ -81,6 +102,38 @@ std::vector<Tensor> cross_entropy_formula(const CrossEntropyProblem& problem, bo
   return {loss, targets->masked(targets->picked(softmax.log_probabilities)),
           targets->masked(softmax.lse), targets->masked(entropy),
           at::where(targets->kept, softmax.argmax, -1)};
+}
+
+Tensors distillation_formula(const DistillationProblem& problem, bool stats) {
+  const ops::CrossEntropyShape shape = ops::check_distillation(problem);
+  const LossOptions& options = problem.student.options;
+  const DivergenceOptions& divergence = problem.divergence;
+  const at::ScalarType real = ops::real_type(problem.student.input, problem.teacher);
+  const Targets targets(problem.student.target, shape.samples, options.ignore_index, {}, real);
+  const auto log_softmax = [&](const Tensor& logits, const LossOptions& scaling) {
+    const Tensor rows = logits.movedim(shape.class_dim, -1).to(real);
+    return LogSoftmax(at::where(targets.kept.unsqueeze(-1), rows, 0), scaling).log_probabilities;
+  };
+  const Tensor log_q = log_softmax(problem.student.input, options);
+  const Tensor log_p =
+      log_softmax(problem.teacher, {.logit_scale = divergence.teacher_logit_scale,
+                                    .softcap = divergence.teacher_softcap,
+                                    .temperature = options.temperature,
+                                    .learned_temperature = options.learned_temperature});
+  const Tensor divergences = targets.masked(divergence_of(log_p, log_q, divergence.beta));
+  Tensor losses = divergences;
+  if (divergence.target_weight != 0) {
+    const Tensor hard =
+        log_softmax(problem.student.input, {.logit_scale = options.logit_scale,
+                                            .softcap = options.softcap,
+                                            .learned_scale = options.learned_scale});
+    losses = losses - targets.picked(hard) * divergence.target_weight;
+  }
+  const Tensor loss =
+      reduce(targets.masked(weighted(options.sample_weight, losses)), options.reduction,
+             options.normalizer.defined() ? options.normalizer : targets.weight.sum());
+  if (!stats) return {loss};
+  return {loss, divergences, targets.masked(weighted(log_q.exp(), -log_q).sum(-1))};
 }
 
 Tensor picks_formula(const CrossEntropyProblem& problem, const Tensor& index) {
