@@ -78,9 +78,11 @@
   arguments: >-
     Tensor input, Tensor target, Tensor? weight=None, int ignore_index=-100, str reduction="mean"
 
+# The options are for the functor. A mean divides by `divisor`, or without one by the count.
 - group: PointwiseProblem
   arguments: >-
-    str loss, Tensor input, Tensor target, Tensor? weight, Tensor? pos_weight, str reduction
+    str loss, Tensor input, Tensor target, Tensor? weight, Tensor? pos_weight, str reduction,
+    float first_option=0.0, float second_option=0.0, Tensor? divisor=None
 
 # ---- Device kernels, each over one parameter struct of native/core.
 
@@ -378,14 +380,50 @@
     binary_cross_entropy(Tensor input, Tensor target, Tensor? weight=None, str reduction="mean")
     -> Tensor
   functor: BinaryCrossEntropy
+  stock: {targets: like_input, dtype: input, out: out, backward_out: grad_input}
 
+# Stock works in place on 1 - target, so its loss has the target's dtype.
 - pointwise: >-
     binary_cross_entropy_with_logits(Tensor input, Tensor target, Tensor? weight=None,
     str reduction="mean", Tensor? pos_weight=None) -> Tensor
   functor: BinaryCrossEntropyWithLogits
+  stock: {targets: floating, dtype: target, out: out}
 
 - pointwise: soft_margin_loss(Tensor input, Tensor target, str reduction="mean") -> Tensor
   functor: SoftMargin
+  stock: {targets: numbers_or_bool, dtype: input, out: out, backward_out: grad_input}
+
+# Stock's backward of this loss and of Huber's rejects a target of another dtype.
+- pointwise: >-
+    mse_loss(Tensor input, Tensor target, str reduction="mean", Tensor? weight=None) -> Tensor
+  functor: SquaredError
+  stock: {targets: like_input, dtype: input, out: out}
+
+- pointwise: >-
+    l1_loss(Tensor input, Tensor target, str reduction="mean", Tensor? weight=None) -> Tensor
+  functor: AbsoluteError
+  stock: {targets: numbers, dtype: promoted}
+
+- pointwise: >-
+    smooth_l1_loss(Tensor input, Tensor target, str reduction="mean", float beta=1.0) -> Tensor
+  functor: SmoothL1
+  stock: {targets: numbers_or_bool, dtype: promoted, out: out}
+
+- pointwise: >-
+    huber_loss(Tensor input, Tensor target, str reduction="mean", float delta=1.0,
+    Tensor? weight=None) -> Tensor
+  functor: Huber
+  stock: {targets: like_input, dtype: input, out: out}
+
+- pointwise: >-
+    kl_div(Tensor input, Tensor target, str reduction="mean", bool log_target=False) -> Tensor
+  functor: KlDivergence
+  stock: {targets: floating, dtype: promoted}
+
+- pointwise: >-
+    sigmoid_focal_loss(Tensor input, Tensor target, float alpha=0.25, float gamma=2.0,
+    str reduction="none") -> Tensor
+  functor: SigmoidFocal
 
 - func: _pointwise_forward($PointwiseProblem problem) -> Tensor
   dispatch:
@@ -398,51 +436,6 @@
   dispatch:
     CPU, CUDA, Meta: ops::traced_pointwise_backward
     Autograd: not_implemented
-
-- override: >-
-    binary_cross_entropy(Tensor self, Tensor target, Tensor? weight=None, int reduction=Mean)
-    -> Tensor
-  out: out
-  keys:
-    Backend: previous_kernel
-  guard: override::refuse_bce
-  fused: override::bce
-
-- override: >-
-    binary_cross_entropy_backward(Tensor grad_output, Tensor self, Tensor target,
-    Tensor? weight=None, int reduction=Mean) -> Tensor
-  out: grad_input
-  keys:
-    Backend: previous_kernel
-  guard: override::refuse_bce_backward
-  fused: override::bce_backward
-
-# Stock's backward is a formula, not an op, so ours needs the Autograd key too.
-- override: >-
-    binary_cross_entropy_with_logits(Tensor self, Tensor target, Tensor? weight=None,
-    Tensor? pos_weight=None, int reduction=Mean) -> Tensor
-  out: out
-  keys:
-    Autograd: previous_kernel
-    Backend: previous_kernel
-  guard: override::refuse_bce_with_logits
-  fused: override::bce_with_logits
-
-- override: soft_margin_loss(Tensor self, Tensor target, int reduction=Mean) -> Tensor
-  out: out
-  keys:
-    Backend: previous_kernel
-  guard: override::refuse_soft_margin
-  fused: override::soft_margin
-
-- override: >-
-    soft_margin_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction)
-    -> Tensor
-  out: grad_input
-  keys:
-    Backend: previous_kernel
-  guard: override::refuse_soft_margin_backward
-  fused: override::soft_margin_backward
 
 # ---- The switch, its counters and the settings
 

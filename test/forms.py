@@ -57,6 +57,15 @@ def stock_head(input, linear_weight, target, linear_bias=None, chunk_size=None, 
     return stock_cross_entropy(logits, target, dim=-1, **options)
 
 
+def stock_focal_loss(input, target, alpha=0.25, gamma=2.0, reduction="none"):
+    right = torch.lerp((-input).sigmoid(), input.sigmoid(), target)
+    losses = F.binary_cross_entropy_with_logits(input, target, reduction="none")
+    losses = losses * (1 - right) ** gamma
+    if alpha >= 0:
+        losses = losses * (1 - alpha + (2 * alpha - 1) * target)
+    return losses if reduction == "none" else getattr(losses, reduction)()
+
+
 @dataclass(frozen=True)
 class Form:
     loss: str
@@ -69,9 +78,8 @@ class Form:
 
     @property
     def has_our_node(self):
-        """The override serves the other losses beneath stock's own autograd nodes."""
-        composites = ("cross_entropy", "binary_cross_entropy_with_logits")
-        return self.route != "override" or self.loss in composites
+        """The override serves NLL beneath stock's own autograd nodes."""
+        return self.route != "override" or self.loss != "nll_loss"
 
     def names(self, reduction):
         """Its tensor arguments."""
@@ -112,6 +120,8 @@ class Form:
             target = probabilities_for(x) if over_classes else uniform(x.shape, dtype, "cpu", 0, 1)
         tensors |= {"input": x, "target": target}
         tensors |= {name: uniform(classes, dtype, "cpu") for name in ("weight", "pos_weight")}
+        if self.loss == "mse_loss":
+            tensors["weight"] = uniform(x.shape, dtype, "cpu")
         real = torch.promote_types(dtype, torch.float32)
         tensors |= {name: uniform((), real, "cpu", 0.5, 1.5) for name in ("normalizer", *SCALES)}
         return {name: tensors[name] for name in self.names(reduction) if name != "partial_lse"}
@@ -121,6 +131,8 @@ class Form:
             return getattr(flashloss, self.loss)
         if self.loss == HEAD:
             return stock_head
+        if self.loss == "sigmoid_focal_loss":
+            return stock_focal_loss
         if self.loss == "cross_entropy" and self.route == "direct":
             return stock_cross_entropy
         return getattr(F, self.loss)
@@ -159,6 +171,9 @@ STOCK_FORMS = {
         {"optional": ("weight", "pos_weight"), "targets": "learned"},
     ),
     "soft-margin": ("soft_margin_loss", {"targets": "values"}),
+    "huber": ("huber_loss", {"targets": "values", "options": {"delta": 0.5}}),
+    "l1": ("l1_loss", {"targets": "values"}),
+    "kl": ("kl_div", {"targets": "learned", "options": {"log_target": True}}),
 }
 
 FORMS = {
@@ -167,6 +182,8 @@ FORMS = {
         for route in ("override", "direct")
         for name, (loss, fields) in STOCK_FORMS.items()
     },
+    "weighted-mse": Form("mse_loss", "direct", WEIGHT, "values"),
+    "focal": Form("sigmoid_focal_loss", "direct", targets="values", options={"gamma": 1.5}),
     "options": Form("cross_entropy", "direct", FACTORS, options=EVERYTHING),
     "partial-lse": Form("cross_entropy", "direct", ("partial_lse",)),
     "stats": Form("cross_entropy", "direct", FACTORS, options=STATS),

@@ -348,12 +348,25 @@ class Pointwise(NamedTuple):
     hard_inputs: tuple
     labels: tuple
     weights: tuple = ()
+    options: tuple = ()  # dicts of scalar options, one for each way through the functor
     overridden: bool = False
-    stock_has_target_gradient: bool = True
+    # Input and target broadcast each other. A weight has the input's shape, and aten's lacks it.
+    symmetric: bool = False
+    mean_divides_by_weight: bool = False
+    default_reduction: str = "mean"
 
     def problem(self, shape, dtype, device):
         first, second = (torch.rand(shape, dtype=torch.float64, device=device) for _ in range(2))
         return self.input(first).to(dtype), self.target(second).to(dtype)
+
+    def weight_of(self, values, input):
+        """A weight that the loss takes, from values that broadcast to the input."""
+        return values.expand(input.shape) if self.symmetric else values
+
+
+def target_for(options, target):
+    """A drawn target in the form that the options ask for."""
+    return target.log() if options.get("log_target") else target
 
 
 POINTWISE_LOSSES = {}
@@ -366,16 +379,26 @@ def pointwise(**draws):
     """
 
     def enter(formulas):
-        POINTWISE_LOSSES[formulas.__name__] = Pointwise(**draws)
+        entry = POINTWISE_LOSSES[formulas.__name__] = Pointwise(**draws)
 
-        def whole(input, target, upstream, weight=None, reduction="mean", **options):
-            losses, grad_input, grad_target = formulas(wide(input), wide(target), **options)
+        def whole(input, target, upstream, weight=None, reduction=None, **options):
+            x, y = torch.broadcast_tensors(wide(input), wide(target))
+            losses, grad_input, grad_target = formulas(x, y, **options)
+            reduction, divisor = reduction or entry.default_reduction, x.numel()
+            if reduction == "batchmean":
+                reduction, divisor = "mean", len(input) if input.dim() else 1
+            elif entry.mean_divides_by_weight and weight is not None:
+                divisor = wide(weight).sum()
             weight = wide(weight, 1)
-            loss, factor = reduce(losses.times(weight), reduction, losses.value.numel(), upstream)
+            loss, factor = reduce(losses.times(weight), reduction, divisor, upstream)
+
+            def summed(gradient, like):
+                return gradient.times(factor * weight).map(lambda t: t.sum_to_size(like.shape))
+
             return {
                 "loss": loss,
-                "grad_input": grad_input.times(factor * weight),
-                "grad_target": grad_target.times(factor * weight),
+                "grad_input": summed(grad_input, input),
+                "grad_target": summed(grad_target, target),
             }
 
         return whole
@@ -436,8 +459,95 @@ def binary_cross_entropy_with_logits(x, y, pos_weight=None):
     hard_inputs=HARD_LOGITS,
     labels=(-1, 1),
     overridden=True,
-    stock_has_target_gradient=False,
 )
 def soft_margin_loss(x, y):
     slope = sigmoid(-x * y)
     return softplus(-x * y), slope.times(-y), slope.times(-x)
+
+
+regression = partial(
+    pointwise,
+    input=lambda u: 8 * u - 4,
+    target=lambda u: 2 * u - 1,
+    hard_inputs=(0, 1e-4, -1e-4, 0.3, 0.999, 1, -1, 1.001, 2, 300, -6e4, inf, -inf, nan),
+    labels=(0, 1),
+    overridden=True,
+    symmetric=True,
+)
+
+
+def of_difference(losses, slope):
+    return rounded(losses), rounded(slope), rounded(-slope)
+
+
+@regression(weights=("weight",), mean_divides_by_weight=True)
+def mse_loss(x, y):
+    return of_difference((x - y) ** 2, 2 * (x - y))
+
+
+@regression(weights=("weight",), mean_divides_by_weight=True)
+def l1_loss(x, y):
+    return of_difference((x - y).abs(), (x - y).sign())
+
+
+@regression(options=({"beta": 0.3}, {"beta": 0.0}, {"beta": 1e-6}, {"beta": 50.0}))
+def smooth_l1_loss(x, y, beta=1.0):
+    d = x - y
+    losses = torch.where(d.abs() < beta, d * d / (2 * beta), d.abs() - beta / 2)
+    return of_difference(losses, (d / beta).clamp(-1, 1) if beta else d.sign())
+
+
+@regression(weights=("weight",), options=({"delta": 0.3}, {"delta": 50.0}))
+def huber_loss(x, y, delta=1.0):
+    d = x - y
+    losses = torch.where(d.abs() < delta, d * d / 2, delta * (d.abs() - delta / 2))
+    return of_difference(losses, d.clamp(-delta, delta))
+
+
+@pointwise(
+    input=lambda u: -8 * u,
+    target=lambda u: u,
+    hard_inputs=(0, -1e-4, -0.01, -1.386, -20, -200, -6e4, -inf, nan),
+    labels=(0, 1),
+    options=({"log_target": True},),
+    overridden=True,
+    symmetric=True,
+)
+def kl_div(x, y, log_target=False):
+    p, log_p = (y.exp(), y) if log_target else (y, y.log())
+    log_p = log_p.masked_fill(p == 0, 0)
+    roundings = tail_roundings(log_p) if log_target else ROUNDINGS
+    gap = rounded(log_p, roundings) + rounded(-x, roundings)
+    by_probability = (gap + rounded(torch.ones_like(x), roundings)).times((p != 0).double())
+    return gap.times(p), rounded(-p, roundings), by_probability.times(p if log_target else 1)
+
+
+@pointwise(
+    input=lambda u: 24 * u - 12,
+    target=lambda u: u,
+    hard_inputs=HARD_LOGITS,
+    labels=(0, 1),
+    options=({"alpha": -1.0, "gamma": 0.5}, {"alpha": 0.9, "gamma": 0.0}, {"gamma": 3.0}),
+    default_reduction="none",
+)
+def sigmoid_focal_loss(x, y, alpha=0.25, gamma=2.0):
+    p, q = sigmoid(x).value, sigmoid(-x).value
+    bce = product(1 - y, softplus(x).value) + product(y, softplus(-x).value)
+    miss = (1 - y) * p + y * q
+    low, high = (1, 1) if alpha < 0 else (1 - alpha, alpha)
+    balance, focus = low * (1 - y) + high * y, miss**gamma
+    # The power multiplies the error of its base, whose logarithm is rounded too.
+    roundings = (2 + gamma) * tail_roundings(miss.log())
+
+    def total(*terms):
+        first, *others = (rounded(product(focus, term), roundings) for term in terms)
+        return sum(others, first)
+
+    def through_focus(miss_slope):
+        return product(balance * gamma * miss_slope / miss.masked_fill(miss == 0, 1), bce)
+
+    return (
+        total(balance * bce),
+        total(balance * (1 - y) * p, -balance * y * q, through_focus((1 - 2 * y) * p * q)),
+        total(high * bce, -low * bce, -balance * x, through_focus(q), through_focus(-p)),
+    )

@@ -12,6 +12,7 @@ from comparison import assert_all_close, assert_same_bits, assert_value, noting,
 from problems import lay_out, normal
 
 STOCK_OPTIONS = {"weight", "ignore_index", "reduction", "label_smoothing", "pos_weight"}
+STOCK_OPTIONS |= {"beta", "delta", "log_target"}
 SCALES = ("logit_scale", "temperature")
 STATS = ("logprob", "lse", "entropy")
 # A new upstream gradient is a miss, then is not guessed at, and from the third call on is a hit.
@@ -30,9 +31,22 @@ WAYS = {
 every_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 
 
-def routes_to(loss):
+def routes_to(loss, options=()):
+    """The routes on which our kernels see the whole call."""
     entry = reference.POINTWISE_LOSSES.get(loss)
-    return ("direct",) if entry and not entry.overridden else ("direct", "override")
+    is_direct_only = not {*options} <= STOCK_OPTIONS or (
+        entry and (not entry.overridden or (entry.symmetric and "weight" in options))
+    )
+    return ("direct",) if is_direct_only else ("direct", "override")
+
+
+def reduction_of(loss, options):
+    entry = reference.POINTWISE_LOSSES.get(loss)
+    return options.get("reduction", entry.default_reduction if entry else "mean")
+
+
+def can_guess(loss):
+    return loss == "cross_entropy" or loss in reference.POINTWISE_LOSSES
 
 
 def function_of(module, loss):
@@ -111,7 +125,7 @@ def random_upstream(loss, input, options):
     samples = input.shape
     if loss in ("cross_entropy", "nll_loss"):
         samples = input.select(options.get("dim", min(1, input.dim() - 1)), 0).shape
-    unreduced = options.get("reduction") == "none"
+    unreduced = reduction_of(loss, options) == "none"
     upstream = {"loss": normal(samples, input.dtype, input.device) if unreduced else 0.75}
     if options.get("return_stats"):
         upstream |= {name: normal(samples, input.dtype, input.device) for name in STATS}
@@ -124,7 +138,7 @@ def check(loss, input, target, upstream=None, routes=None, upstream_layout="cont
     if upstream is None:
         upstream = random_upstream(loss, input, options)
     if routes is None:
-        routes = routes_to(loss) if options.keys() <= STOCK_OPTIONS else ("direct",)
+        routes = routes_to(loss, options)
     expected = getattr(reference, loss)(input, target, by_name(upstream), **options)
     original = input.clone()
 
@@ -136,7 +150,7 @@ def check(loss, input, target, upstream=None, routes=None, upstream_layout="cont
         with noting(f"{loss}, {route}, {input.dtype} {tuple(input.shape)} {input.stride()}"):
             results.append(run_route(route))
             assert_all_close(results[-1], expected)
-    if loss == "cross_entropy" and options.get("reduction") != "none":
+    if can_guess(loss) and reduction_of(loss, options) != "none":
         with one_pass(), noting(f"one pass, {input.dtype} {tuple(input.shape)} {input.stride()}"):
             *earlier, hit = (run_route(routes[-1]) for _ in range(CALLS_UNTIL_HIT))
             assert_all_close(hit, expected)

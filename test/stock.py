@@ -155,4 +155,9 @@ LOSSES = {
         "probabilities",
     ),
     "soft_margin": Loss(F.soft_margin_loss, "soft_margin_loss", (6, 11), "signs"),
+    "mse": Loss(F.mse_loss, "mse_loss", (6, 11), "probabilities"),
+    "l1": Loss(F.l1_loss, "l1_loss", (6, 11), "probabilities"),
+    "smooth_l1": Loss(F.smooth_l1_loss, "smooth_l1_loss", (6, 11), "probabilities"),
+    "huber": Loss(F.huber_loss, "huber_loss", (6, 11), "probabilities"),
+    "kl": Loss(F.kl_div, "kl_div", (6, 11), "probabilities"),
 }

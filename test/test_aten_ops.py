@@ -32,6 +32,9 @@ OPS = {
     "binary_cross_entropy_with_logits": ("bce_with_logits", "out"),
     "soft_margin_loss": ("soft_margin", "out"),
     "soft_margin_loss_backward": ("soft_margin", "grad_input"),
+    "mse_loss": ("mse", "out"),
+    "smooth_l1_loss": ("smooth_l1", "out"),
+    "huber_loss": ("huber", "out"),
 }
 every_op = pytest.mark.parametrize("name", OPS)
 every_reduction = pytest.mark.parametrize("reduction", [NONE, MEAN, SUM])
@@ -54,6 +57,8 @@ def arguments(name, device, reduction, dtype=torch.float32, shape=None):
         "pos_weight": weight + 1,
         "reduction": reduction,
         "ignore_index": 1,
+        "beta": 0.3,
+        "delta": 0.3,
         "grad_output": upstream_for(weight.new_empty(target.shape if reduction == NONE else ())),
     }
     if loss.targets == "indices":
@@ -77,8 +82,9 @@ def defined_results(name, reduction):
 
 
 def test_every_overridden_op_is_listed():
+    composites = {"cross_entropy_loss", "l1_loss", "kl_div"}
     routes = {"torch.compile", "fuse_head", "transformers", "trl", "linear_cross_entropy"}
-    assert set(flashloss.stats()) == {*OPS, "cross_entropy_loss", *routes}
+    assert set(flashloss.stats()) == {*OPS, *composites, *routes}
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
@@ -225,7 +231,7 @@ BCE_OPS = ["binary_cross_entropy", "binary_cross_entropy_backward"]
 # The ops, the argument that is spoilt, and how.
 MISTAKES = {
     "long_target": (OPS, "target", longer),
-    "long_weight": ([name for name in OPS if "margin" not in name], "weight", longer),
+    "long_weight": ([name for name in OPS if name.startswith(("nll", "binary"))], "weight", longer),
     "long_pos_weight": (["binary_cross_entropy_with_logits"], "pos_weight", longer),
     "long_upstream": (BACKWARD_OPS, "grad_output", longer),
     "integer_input": ([*NLL_OPS, *BCE_OPS], "self", torch.Tensor.long),

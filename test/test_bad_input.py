@@ -27,8 +27,13 @@ GOOD = {
     "nll_loss": CLASSES,
     "binary_cross_entropy": ELEMENTS | {"weight": floats(3)},
     "binary_cross_entropy_with_logits": ELEMENTS | {"weight": floats(3), "pos_weight": floats(3)},
+    "sigmoid_focal_loss": ELEMENTS,
     "soft_margin_loss": ELEMENTS,
+    "smooth_l1_loss": ELEMENTS,
+    "kl_div": ELEMENTS,
 }
+WEIGHTED_REGRESSIONS = ("mse_loss", "l1_loss", "huber_loss")
+GOOD |= dict.fromkeys(WEIGHTED_REGRESSIONS, ELEMENTS | {"weight": floats(4, 3)})
 BOTH_CROSS_ENTROPIES = ("cross_entropy", "linear_cross_entropy")
 OVER_CLASSES = (*BOTH_CROSS_ENTROPIES, "nll_loss")
 LOG_PROBS = ("log_probs", "linear_log_probs")
@@ -39,6 +44,11 @@ POINTWISE = tuple(loss for loss in GOOD if loss not in (*OVER_CLASSES, *LOG_PROB
 # The losses, what the message names, and the arguments that change.
 MEANINGLESS = [
     ((*OVER_CLASSES, *POINTWISE), "reduction", {"reduction": "average"}),
+    (["mse_loss"], "reduction", {"reduction": "batchmean"}),
+    *((["smooth_l1_loss"], "beta", {"beta": value}) for value in (-1.0, torch.nan, 1e-50)),
+    *((["huber_loss"], "delta", {"delta": value}) for value in (0.0, -1.0, torch.nan)),
+    *((["sigmoid_focal_loss"], "alpha", {"alpha": value}) for value in (1.5, torch.nan)),
+    *((["sigmoid_focal_loss"], "gamma", {"gamma": value}) for value in (-1.0, torch.nan, 1e39)),
     (SCALED, "logit_scale", {"logit_scale": torch.inf}),
     (SCALED, "softcap", {"softcap": 1e39}),
     (BOTH_CROSS_ENTROPIES, "normalizer", {"normalizer": 2.0, "reduction": "sum"}),
@@ -96,8 +106,10 @@ MISMATCHED = [
     (HEADS, "linear_bias", {"linear_bias": floats(4)}),
     (HEADS, "linear_bias", {"linear_bias": integers(3)}),
     (POINTWISE, "target", {"target": floats(4, 2)}),
-    (POINTWISE[:2], "target", {"target": floats(4, 1)}),
+    (POINTWISE[:3], "target", {"target": floats(4, 1)}),
     (POINTWISE[:2], "weight", {"weight": floats(4)}),
+    (WEIGHTED_REGRESSIONS, "weight", {"weight": floats(3)}),
+    (WEIGHTED_REGRESSIONS, "weight", {"weight": floats(4, 3, dtype=torch.complex64)}),
     (POINTWISE[:2], "weight", {"weight": floats(2, 4, 3)}),
     (["binary_cross_entropy_with_logits"], "pos_weight", {"pos_weight": floats(4)}),
 ]
@@ -127,6 +139,27 @@ def test_meaningless_option(device, loss, named, changes):
         getattr(flashloss, loss)(**on(device, GOOD[loss] | changes))
 
 
+@pytest.mark.parametrize(
+    ("loss", "name"),
+    [
+        ("smooth_l1_loss", "beta"),
+        ("huber_loss", "delta"),
+        ("sigmoid_focal_loss", "alpha"),
+        ("sigmoid_focal_loss", "gamma"),
+    ],
+)
+def test_pointwise_option_that_requires_grad(loss, name):
+    with pytest.raises(TypeError, match=f"{name} gets no gradient"):
+        getattr(flashloss, loss)(**ELEMENTS, **{name: floats().requires_grad_()})
+
+
+@pytest.mark.parametrize("loss", [*WEIGHTED_REGRESSIONS, "smooth_l1_loss"])
+def test_regression_warns_of_broadcasting(loss):
+    with pytest.warns(UserWarning, match=r"shape \(4, 1\) and target of shape \(4,\)"):
+        assert getattr(flashloss, loss)(floats(4, 1), floats(4), reduction="none").shape == (4, 4)
+
+
+@pytest.mark.filterwarnings("ignore:.*are broadcast")
 @each(MISMATCHED)
 def test_wrong_shape_or_dtype(device, loss, named, changes):
     with pytest.raises(ARGUMENT_ERRORS, match=named):

@@ -20,11 +20,12 @@ from problems import (
     probabilities_for,
     uniform,
 )
-from routes import check, check_values, every_route
+from routes import check, check_values, every_route, through
 
 aten = torch.ops.aten
+WITH_OUT = [loss for loss in OVERRIDDEN_POINTWISE if "out" in getattr(aten, loss).overloads()]
 
-# Contiguous operands take the flat kernel, and any others the general one.
+# Contiguous operands take the flat or the packed kernel, and strided ones the general one.
 both_kernels = pytest.mark.parametrize("layout", ["contiguous", "strided"])
 
 
@@ -118,7 +119,49 @@ def test_no_exp_before_log(device, dtype, layout, loss, margin):
     check_values(loss, x, y, {"loss": margin, "grad_input": -1}, reduction="none")
 
 
-@pytest.mark.parametrize("loss", OVERRIDDEN_POINTWISE)
+@both_kernels
+def test_float16_squares_do_not_overflow(device, layout):
+    x, y = pair([300, 0, 0, 0], [0] * 4, torch.float16, device, layout)
+    check_values("mse_loss", x, y, {"loss": 22500, "grad_input": [150, 0, 0, 0]})
+
+
+@every_dtype
+@both_kernels
+@pytest.mark.parametrize("log_target", [False, True])
+def test_kl_of_zero_times_infinity(device, dtype, layout, log_target):
+    targets = [-inf, -inf, 0] if log_target else [0, 0, 1]
+    x, y = pair([-inf, -2, -2], targets, dtype, device, layout)
+    expected = {"loss": [0, 0, 2], "grad_input": [0, 0, -1], "grad_target": [0, 0, 3]}
+    options = {"reduction": "none", "log_target": log_target}
+    check_values("kl_div", x, y.detach().requires_grad_(), expected, **options)
+    check_values("kl_div", x, y, {"loss": 2}, reduction="sum", log_target=log_target)
+
+
+@every_narrow_dtype
+def test_kl_of_targets_near_one(device, dtype):
+    y = 1 - torch.arange(1, 65, device=device) / 4096
+    check("kl_div", y.log().to(dtype), y, routes=["direct"], reduction="none")
+
+
+@every_dtype
+@both_kernels
+def test_focal_loss_saturates(device, dtype, layout):
+    x, y = pair([200, -200], [1, 1], dtype, device, layout)
+    expected = {"loss": [exp(-300), 200], "grad_input": [-1.5 * exp(-300), -1]}
+    check_values("sigmoid_focal_loss", x, y, expected, 12, alpha=-1.0, gamma=0.5)
+
+
+@pytest.mark.parametrize(("loss", "options"), [("l1_loss", {}), ("smooth_l1_loss", {"beta": 0.0})])
+@every_route
+def test_l1_lets_missing_targets_be_masked_afterwards(device, route, loss, options):
+    x = torch.ones(3, device=device, requires_grad=True)
+    y = torch.tensor([0, torch.nan, 3], device=device)
+    with through(route, device) as module:
+        getattr(module, loss)(x, y, reduction="none", **options)[y.isfinite()].sum().backward()
+    assert_value(x.grad, [1, 0, -1])
+
+
+@pytest.mark.parametrize("loss", WITH_OUT)
 def test_out_is_not_scratch(device, override, loss):
     x, y = OVERRIDDEN_POINTWISE[loss].problem(3, torch.float32, device)
     buffer = torch.full((4,), 7.0, device=device)
@@ -128,7 +171,7 @@ def test_out_is_not_scratch(device, override, loss):
     assert flashloss.stats()[loss] == {"fused": 1, "fallbacks": {}}
 
 
-@pytest.mark.parametrize("loss", OVERRIDDEN_POINTWISE)
+@pytest.mark.parametrize("loss", WITH_OUT)
 @pytest.mark.parametrize("reduction", [0, 1, 2], ids=REDUCTIONS)
 def test_empty_out_is_resized(device, override, loss, reduction):
     x, y = OVERRIDDEN_POINTWISE[loss].problem((3, 5), torch.float32, device)
@@ -169,7 +212,9 @@ def test_no_gradient_is_dropped(device, route, loss, name):
         x = normal((4, 3), torch.float64, device)
         y = probabilities_for(x) if loss == "soft_cross_entropy" else labels_for(x)
         loss = loss.removeprefix("soft_")
-    leaf = (y if name == "target" else uniform(3, x.dtype, device)).requires_grad_()
+    is_symmetric = loss in OVERRIDDEN_POINTWISE and OVERRIDDEN_POINTWISE[loss].symmetric
+    weight = uniform(x.shape if is_symmetric else 3, x.dtype, device)
+    leaf = (y if name == "target" else weight).requires_grad_()
 
     def gradient_by(module):
         value = getattr(module, loss)(x.requires_grad_(), **{"target": y, name: leaf})

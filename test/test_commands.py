@@ -80,7 +80,8 @@ def test_compiled_contender_is_right(tmp_path):
         ("ce-pixels", 234),
         ("ce-probabilities", 131),
         ("nll", 195),
-        ("bce-fp32", 447),
+        ("bce-fp32", 268),
+        ("bce-bool-labels-bf16", 112),
         ("forward-50k", 274),
     ],
 )

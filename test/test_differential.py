@@ -27,10 +27,11 @@ from problems import (
     probabilities_for,
     uniform,
 )
-from reference import POINTWISE_LOSSES
+from reference import POINTWISE_LOSSES, target_for
 from routes import (
     CALLS_UNTIL_HIT,
     SCALES,
+    can_guess,
     check_linear,
     check_linear_log_probs,
     check_log_probs,
@@ -195,9 +196,18 @@ class Draw:
         if self.chance("hard", 0.3):
             x = any_of(entry.hard_inputs)
         for name in entry.weights:
-            self.maybe_weight(name, shape)
+            if route in routes_to(loss, [name]):
+                self.maybe_weight(name, shape)
+            if name in self.options:
+                self.options[name] = entry.weight_of(self.options[name], x)
+        self.options |= self.pick("options", ({}, *entry.options))
+        y = target_for(self.options, y)
+        if route == "direct" and not self.options.get("log_target"):
+            others = [torch.float32] * (self.dtype.itemsize == 2)
+            others += [torch.int64, torch.int8] * self.choices["labels"]
+            y = y.to(self.pick("target dtype", [self.dtype] * 4 + others))
         y = self.view("target", y).detach()
-        if route == "direct" and not self.choices["hard"]:
+        if y.is_floating_point() and not self.choices["hard"]:
             y.requires_grad_(self.chance("target gradient", 0.3))
         return self.view("input", x), y
 
@@ -279,7 +289,7 @@ class Draw:
 
     def check(self):
         direct_only = {"linear_cross_entropy": 3, "linear_log_probs": 1, "log_probs": 1}
-        shares = {"cross_entropy": 10, "nll_loss": 1.5} | dict.fromkeys(POINTWISE_LOSSES, 1.5)
+        shares = {"cross_entropy": 10, "nll_loss": 1.5} | dict.fromkeys(POINTWISE_LOSSES, 0.8)
         shares |= direct_only
         loss = self.pick("loss", [*shares], [*shares.values()])
         if loss in direct_only:
@@ -289,7 +299,7 @@ class Draw:
         x, target = (self.pointwise if loss in POINTWISE_LOSSES else self.over_classes)(loss, route)
         upstream = self.upstream(loss, x, self.options)
         layout = self.pick("upstream layout", LAYOUTS)
-        guessing = loss == "cross_entropy" and self.chance("one pass", 0.5)
+        guessing = can_guess(loss) and self.chance("one pass", 0.5)
         with one_pass(guessing):
             for _ in range(self.pick("calls", (1, CALLS_UNTIL_HIT)) if guessing else 1):
                 result = run(loss, x, target, upstream, route, layout, **self.options)

@@ -25,6 +25,12 @@ MODULES = {
     "binary_cross_entropy": flashloss.nn.BCELoss,
     "binary_cross_entropy_with_logits": flashloss.nn.BCEWithLogitsLoss,
     "soft_margin_loss": flashloss.nn.SoftMarginLoss,
+    "mse_loss": flashloss.nn.MSELoss,
+    "l1_loss": flashloss.nn.L1Loss,
+    "smooth_l1_loss": flashloss.nn.SmoothL1Loss,
+    "huber_loss": flashloss.nn.HuberLoss,
+    "kl_div": flashloss.nn.KLDivLoss,
+    "sigmoid_focal_loss": flashloss.nn.SigmoidFocalLoss,
 }
 every_loss = pytest.mark.parametrize("loss", MODULES)
 
@@ -40,6 +46,7 @@ def problem(loss, device, rows=6):
     chunks = {"linear_bias": head[0].clone(), "chunk_size": 4, "max_saved_bytes": 0}
     chunks["logits_dtype"] = torch.float32
     picks = picks_for((rows,), 11, 3, device)
+    pair = logits, logits.flip(1).sigmoid()
     return {
         "log_probs": ((logits.T, picks), scaling | {"dim": 0}),
         "linear_log_probs": ((logits, head, picks), scaling | chunks),
@@ -52,6 +59,12 @@ def problem(loss, device, rows=6):
             weighted | {"pos_weight": uniform(11, torch.float32, device)},
         ),
         "soft_margin_loss": ((logits, logits.flip(0).sign()), {"reduction": "sum"}),
+        "mse_loss": (pair, {"weight": probabilities}),
+        "l1_loss": (pair, {"weight": probabilities, "reduction": "sum"}),
+        "smooth_l1_loss": (pair, {"beta": 0.3, "reduction": "sum"}),
+        "huber_loss": (pair, {"weight": probabilities, "delta": 0.3, "reduction": "sum"}),
+        "kl_div": (pair, {"log_target": True, "reduction": "batchmean"}),
+        "sigmoid_focal_loss": (pair, {"alpha": 0.6, "gamma": 1.5, "reduction": "sum"}),
     }[loss]
 
 
@@ -123,7 +136,7 @@ def test_module_survives_copying_and_keeps_its_weights_as_buffers(loss):
     for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         assert_same_bits(run(twin, tensors, rest), run(module, tensors, rest))
     buffers = module.double().state_dict()
-    assert buffers.keys() == keywords.keys() & {"weight", "pos_weight"}
+    assert buffers.keys() == (keywords.keys() - rest.keys()) & {"weight", "pos_weight"}
     assert all(buffer.dtype == torch.float64 for buffer in buffers.values())
 
 

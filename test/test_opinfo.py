@@ -23,6 +23,11 @@ MODULES = {
     "binary_cross_entropy": torch.nn.BCELoss,
     "binary_cross_entropy_with_logits": torch.nn.BCEWithLogitsLoss,
     "soft_margin_loss": torch.nn.SoftMarginLoss,
+    "mse_loss": torch.nn.MSELoss,
+    "l1_loss": torch.nn.L1Loss,
+    "smooth_l1_loss": torch.nn.SmoothL1Loss,
+    "huber_loss": torch.nn.HuberLoss,
+    "kl_div": torch.nn.KLDivLoss,
 }
 
 

@@ -10,6 +10,7 @@ from torch.autograd.functional import hessian, jacobian
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import flashloss
+from reference import POINTWISE_LOSSES
 from stock import (
     LOSSES,
     assert_agree,
@@ -26,9 +27,11 @@ from stock import (
 
 REDUCTIONS = ["mean", "sum", "none"]
 CROSS_ENTROPY = LOSSES["cross_entropy"]
+POINTWISE = [name for name, loss in LOSSES.items() if loss.forward_op in POINTWISE_LOSSES]
+GUESSING = ["one_pass_cross_entropy", "one_pass_bce_with_logits", "one_pass_l1"]
 
 
-@pytest.fixture(params=[*LOSSES, "one_pass_cross_entropy"])
+@pytest.fixture(params=[*LOSSES, *GUESSING])
 def loss(request, override):
     if request.param.startswith("one_pass_"):
         torch.ops.flashloss._set_setting("one_pass_min_bytes", 0)
@@ -117,9 +120,10 @@ def test_each_call_is_counted_once(device, loss):
 @pytest.mark.parametrize("name", ["nll", "nll2d", "bce", "soft_margin"])
 def test_backward_ops_are_counted(device, override, name):
     loss = LOSSES[name]
-    loss.function(*loss.arguments(device)).backward()
-    backward_op = loss.forward_op.removesuffix("_forward") + "_backward"
-    assert fused_calls() == {loss.forward_op: 1, backward_op: 1}
+    with switched_off():  # so that the node is stock's
+        value = loss.function(*loss.arguments(device))
+    value.backward()
+    assert fused_calls() == {loss.forward_op.removesuffix("_forward") + "_backward": 1}
 
 
 def test_switched_off_nothing_is_counted(device, loss):
@@ -385,7 +389,7 @@ def test_gradient_that_stock_refuses_is_refused_or_right(device, override, name,
         assert torch.autograd.gradcheck(function, value)
 
 
-@pytest.mark.parametrize("name", [*LOSSES, "one_pass_cross_entropy"])
+@pytest.mark.parametrize("name", [*LOSSES, *GUESSING])
 def test_cuda_graph_replays_on_new_data(cuda, name):
     if name.startswith("one_pass_"):
         torch.ops.flashloss._set_setting("one_pass_min_bytes", 0)
@@ -433,7 +437,7 @@ def test_shapes(device, loss, shape):
     assert_every_reduction_served(loss, *loss.arguments(device, shape=shape))
 
 
-@pytest.mark.parametrize("name", ["bce", "bce_with_logits", "soft_margin"])
+@pytest.mark.parametrize("name", POINTWISE)
 def test_scalars(device, override, name):
     assert_every_reduction_served(LOSSES[name], *LOSSES[name].arguments(device, shape=()))
 
@@ -464,7 +468,9 @@ def test_layouts(device, loss, layout, reduction):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("name", ["soft_cross_entropy", "bce_with_logits", "soft_margin"])
+@pytest.mark.parametrize(
+    "name", ["soft_cross_entropy", "bce_with_logits", "soft_margin", "l1", "smooth_l1", "kl"]
+)
 def test_target_of_another_float_dtype(device, override, name, dtypes):
     input, target = LOSSES[name].arguments(device, dtypes[0])
     assert_every_reduction_served(LOSSES[name], input, target.to(dtypes[1]))
@@ -477,6 +483,8 @@ def test_target_of_another_float_dtype(device, override, name, dtypes):
         ("nll", torch.uint8),
         ("soft_margin", torch.int64),
         ("soft_margin", torch.int8),
+        ("l1", torch.int64),
+        ("smooth_l1", torch.bool),
     ],
     ids=str,
 )
@@ -542,6 +550,16 @@ def test_unbatched_input_with_a_target_of_one_element(device, override, function
     assert_agree(function(*args, reduction=reduction), expected)
 
 
+@pytest.mark.parametrize("name", ["mse", "huber"])
+def test_target_that_stocks_backward_rejects_is_left_to_stock(device, override, name):
+    input, target = LOSSES[name].arguments(device)
+    with switched_off():
+        expected = LOSSES[name].function(input, target.double())
+    value = LOSSES[name].function(input, target.double())
+    assert value.dtype == expected.dtype and value == expected
+    assert fallbacks() == {LOSSES[name].forward_op: {"dtype": 1}}
+
+
 def test_lazily_negated_input(device, loss):
     input, target = loss.arguments(device)
     negated = torch.complex(input, -input).conj().imag
@@ -589,6 +607,12 @@ def test_other_invalid_calls_raise_as_in_stock(device, override):
         (F.binary_cross_entropy_with_logits, soft, {"weight": soft.expand(2, -1, -1)}),
         (F.binary_cross_entropy_with_logits, soft, {"pos_weight": soft.expand(2, -1, -1)}),
         (F.soft_margin_loss, soft.expand(2, -1, -1), {}),
+        (F.l1_loss, soft.bool(), {}),
+        (F.smooth_l1_loss, soft, {"beta": -1.0}),
+        (F.huber_loss, soft, {"delta": 0.0}),
+        (F.huber_loss, soft, {"delta": torch.nan}),
+        (F.kl_div, soft.long(), {}),
+        (F.kl_div, soft[1:], {}),
     ]:
         assert_raises_like_stock(function, input, target, **options)
 

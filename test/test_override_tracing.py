@@ -33,7 +33,7 @@ from stock import (
 
 every_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
 # These have autograd nodes of our own, which a transform must never meet.
-OWN_NODES = {"cross_entropy_loss", "binary_cross_entropy_with_logits"}
+OWN_NODES = {loss.forward_op for loss in LOSSES.values() if loss.function is not F.nll_loss}
 
 
 class AllLosses(torch.nn.Module):
@@ -218,11 +218,8 @@ def test_forward_ad_through_the_upstream_gradient(device, override, loss):
             return forward_ad.unpack_dual(*torch.autograd.grad(value, input, upstream)).tangent
 
     args = loss.arguments(device, torch.float64)
-    if loss.forward_op == "soft_margin_loss":  # Its backward op has no forward derivative.
-        with pytest.raises(NotImplementedError):
-            tangent(*args)
-    else:
-        assert_agree(tangent(*args), exact(tangent, *args))
+    # Stock's backward operators do not all have a forward derivative, but all are linear.
+    assert_agree(tangent(*args), exact(with_gradients(loss.function), *args)[1])
     assert loss.forward_op in fused_calls()
 
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import reference
 from comparison import assert_all_close, assert_close, assert_same_bits
+from forms import stock_focal_loss
 from problems import (
     all_options,
     every_reduction,
@@ -50,6 +51,22 @@ def test_reference_agrees_with_stock_on_easy_input(case, reduction):
     expected = getattr(reference, loss)(x, y, upstream, reduction=reduction, **options)
     leaves = {"input": x, "target": y} if y.requires_grad else {"input": x}
     assert_matches_autograd(expected, {"loss": output}, upstream, **leaves)
+
+
+@every_reduction
+@pytest.mark.parametrize(
+    "loss", ["mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "sigmoid_focal_loss"]
+)
+def test_reference_agrees_with_stock_on_options_and_divisors(loss, reduction):
+    entry = reference.POINTWISE_LOSSES[loss]
+    x, y = (tensor.requires_grad_() for tensor in entry.problem((6, 5), torch.float64, "cpu"))
+    weights = [{name: uniform(x.shape, x.dtype, "cpu")} for name in entry.weights]
+    variants = [{"reduction": reduction} | each for each in ({}, *entry.options, *weights)]
+    for options in variants + [{"reduction": "batchmean"}] * (loss == "kl_div"):
+        output = getattr(F, loss, stock_focal_loss)(x, y, **options)
+        upstream = {"loss": torch.randn_like(output)}
+        expected = getattr(reference, loss)(x, y, upstream, **options)
+        assert_matches_autograd(expected, {"loss": output}, upstream, input=x, target=y)
 
 
 def test_reference_agrees_with_the_definition_of_every_option():

@@ -26,6 +26,7 @@ from problems import (
 )
 from reference import POINTWISE_LOSSES
 from routes import (
+    can_guess,
     capture,
     check,
     every_route,
@@ -48,7 +49,7 @@ class Workload:
 
     def __init__(self, name, device, dtype=torch.float32):
         if name in POINTWISE_LOSSES:
-            self.loss, self.options = name, {}
+            self.loss, self.options = name, {"reduction": "mean"}
             self.input, self.target = POINTWISE_LOSSES[name].problem(100_001, dtype, device)
             return
         self.loss = "nll_loss" if name.startswith("nll") else "cross_entropy"
@@ -244,7 +245,7 @@ def test_recovery_after_running_out_of_memory(cuda, loss, guessing):
             through(routes_to(loss)[-1], cuda) as module,
             pytest.raises(torch.OutOfMemoryError),
         ):
-            function_of(module, loss)(x, target).backward()
+            function_of(module, loss)(x, target, reduction="mean").backward()
     finally:
         hoard.clear()
         torch.cuda.set_per_process_memory_fraction(1.0)
@@ -260,7 +261,7 @@ def resident_bytes():
 def test_ten_thousand_steps_hold_no_more_memory(device, override):
     def step_of(module, loss, *tensors):
         tensors[0].requires_grad_()
-        return lambda: torch.autograd.grad(function_of(module, loss)(*tensors), tensors[0])
+        return lambda: torch.autograd.grad(function_of(module, loss)(*tensors).sum(), tensors[0])
 
     steps = [
         step_of(module, loss, *small_problem(loss, torch.float32, device))
@@ -324,7 +325,7 @@ def test_offsets_past_2_to_the_32(cuda, loss, classes, transposed):
         targets = target.repeat(repeats)
     expected = getattr(reference, loss)(block, target, {"loss": 1}, reduction="sum")
 
-    for guessing in (True, False) if loss == "cross_entropy" else (False,):
+    for guessing in (True, False) if can_guess(loss) else (False,):
         with one_pass(guessing):
             result = run(loss, x, targets, reduction="sum")
         assert_close(result["loss"], expected["loss"].times(repeats), "loss")

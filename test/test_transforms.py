@@ -88,6 +88,10 @@ CASES = {
         {},
     ),
     "soft_margin": ("soft_margin_loss", "input=logits target=signs", {"reduction": "sum"}),
+    "mse_learned_weight": ("mse_loss", "input=logits target=probabilities weight=chances", {}),
+    "huber": ("huber_loss", "input=logits target=probabilities", {"delta": 0.3}),
+    "kl_broadcast": ("kl_div", "input=linear_bias target=chances", {"reduction": "batchmean"}),
+    "focal": ("sigmoid_focal_loss", "input=logits target=flags", {"gamma": 1.5}),
 }
 every_case = pytest.mark.parametrize("case", CASES)
 # Every op once, for the slow compilers.
@@ -102,6 +106,8 @@ EACH_OP = [
     "bce",
     "bce_with_logits",
     "soft_margin",
+    "kl_broadcast",
+    "focal",
 ]
 
 

@@ -1,4 +1,4 @@
-"""The smallest calls that reach every variant of every kernel in native/cuda/kernels.
+"""The smallest calls that reach every variant of every kernel in native/cuda.
 
 tools/sanitize.py runs this. Inputs are made on the CPU, since torch's kernels are slow to load
 under the sanitizer.
@@ -58,13 +58,24 @@ def new_tensors_holding_nan() -> Iterator[None]:
     torch.use_deterministic_algorithms(False)
 
 
-def step(loss: Callable[..., Any], input: Tensor, target: Tensor, **options: Any) -> None:
+@contextmanager
+def guessing() -> Iterator[None]:
+    """Lets the smallest forward write its gradient."""
+    earlier = ops._get_setting("one_pass_min_bytes")
+    ops._set_setting("one_pass_min_bytes", 0)
+    yield
+    ops._set_setting("one_pass_min_bytes", earlier)
+
+
+def step(
+    loss: Callable[..., Any], input: Tensor, target: Tensor, upstream: float = 1.0, **options: Any
+) -> None:
     leaves = [input.detach().requires_grad_(), *([target] if target.requires_grad else [])]
     result = loss(leaves[0], target, **options)
     outputs = [result] if isinstance(result, Tensor) else list(result)
     differentiable = [output for output in outputs if output.requires_grad]
-    upstream = [torch.ones(out.shape, dtype=out.dtype).to(DEVICE) for out in differentiable]
-    read(*outputs, *torch.autograd.grad(differentiable, leaves, upstream))
+    seeds = [torch.full(out.shape, upstream, dtype=out.dtype).to(DEVICE) for out in differentiable]
+    read(*outputs, *torch.autograd.grad(differentiable, leaves, seeds))
 
 
 def cross_entropy(dtype: torch.dtype) -> None:
@@ -115,12 +126,12 @@ def the_rest_of_cross_entropy() -> None:
     for name in sorted(firsts.keys() - TYPED_KERNELS):
         x = random((2, firsts[name]), torch.float32)
         read(ops.cross_entropy_with_gradient_(x, labels(*x.shape)), x)
-    ops._set_setting("one_pass_min_bytes", 0)
     firsts = first_of_each_kernel(2)
     # The first has a plan of two blocks.
     for rows, classes in ((4200, 3), (5, firsts["warp"]), (3, firsts["block"])):
         x = random((rows, classes), torch.bfloat16)
-        step(flashloss.cross_entropy, x, labels(rows, classes))
+        with guessing():
+            step(flashloss.cross_entropy, x, labels(rows, classes))
 
 
 @new_tensors_holding_nan()
@@ -191,16 +202,36 @@ def nll(dtype: torch.dtype) -> None:
 
 def pointwise(dtype: torch.dtype) -> None:
     x, y = random((4099,), dtype), random((4099,), dtype)
-    for loss in (
+    flags = (torch.rand(4099) < 0.5).to(DEVICE)
+    losses: list[Callable[..., Tensor]] = [
         flashloss.binary_cross_entropy,
         flashloss.binary_cross_entropy_with_logits,
         flashloss.soft_margin_loss,
-    ):
-        step(loss, x, y)
-        step(loss, x[1:], y[1:], reduction="none")
+        flashloss.mse_loss,
+        flashloss.l1_loss,
+        flashloss.smooth_l1_loss,
+        flashloss.huber_loss,
+        flashloss.kl_div,
+        flashloss.sigmoid_focal_loss,
+    ]
+    for loss in losses:
+        step(loss, x[1:], y[1:], reduction="mean")  # the flat kernel
+        step(loss, x, flags, reduction="none")  # the packed one
         step(loss, matrix(9, 131, "strided", dtype), random((9, 131), dtype).requires_grad_())
-    weight = random((1,), dtype)
-    step(flashloss.binary_cross_entropy_with_logits, x, y, weight=weight, pos_weight=weight)
+
+    bce, cube = flashloss.binary_cross_entropy_with_logits, random((3, 5, 24), dtype)
+    weights = {"weight": random((5, 1), torch.float32), "pos_weight": random((24,), dtype)}
+    calls = [
+        partial(step, flashloss.mse_loss, x, y),
+        partial(step, flashloss.mse_loss, x, y, weight=flags),
+        partial(step, bce, cube, torch.randint(2, cube.shape).to(DEVICE), **weights),
+        partial(step, bce, x[::2], y[::2]),
+    ]
+    for call in calls:
+        call()
+        with guessing():
+            for upstream in (1.0, 2.0, 2.0, 2.0):  # a miss, then no guess, then a hit
+                call(upstream=upstream)
 
 
 def main() -> None:

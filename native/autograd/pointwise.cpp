@@ -77,10 +77,10 @@ struct Pointwise : LossOf<Pointwise> {
     const std::array<bool, 2> needed = {step.needed[0], step.needed[1]};
     const GradientGuess guess =
         step.eager ? GradientGuess::take(step, early, kind()) : GradientGuess();
-    const auto [input, target] =
-        step.eager ? ops::pointwise_backward(upstream[0], needed, problem,
-                                             {guess.for_kernel, guess.gradient})
-                   : dispatch::_pointwise_backward(upstream[0], needed, problem);
+    const auto [input, target] = step.eager
+                                     ? ops::pointwise_backward(upstream[0], needed, problem,
+                                                               {guess.for_kernel, guess.gradient})
+                                     : dispatch::_pointwise_backward(upstream[0], needed, problem);
     return {input, target};
   }
 

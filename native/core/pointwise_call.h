@@ -18,7 +18,7 @@ struct Operand {
 };
 
 struct PointwiseCall {
-  int functor = 0;  // its place in codegen.yaml
+  int functor = 0;         // its place in codegen.yaml
   double options[2] = {};  // for its constructor
   bool in_double = false;
   int64_t count = 0;

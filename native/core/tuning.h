@@ -117,8 +117,9 @@ inline constexpr int kTargetsPerThread = 8;
 inline constexpr int kNllPieceBytes = 16 << 10;
 inline constexpr int kNllPlanesPerThread = 32;
 
-// A thread's share of a pointwise loss: packs in the flat kernel, neighbours in the general one.
+// A thread's packs in the flat pointwise kernel, and the blocks of it or of the packed one that
+// share a multiprocessor.
 inline constexpr int kFlatPacksPerThread = 2;
-inline constexpr int kGroupSize = 4;
+inline constexpr int kResidentPointwiseBlocks = 4;
 
 }  // namespace flashloss

@@ -45,8 +45,8 @@ void evaluate(const Loss loss, Quantity quantity, const Arguments<Real>& in, Blo
   using Math = VectorMath<Real>;
   const auto fill = [&, count = in.count, has_pos_weight = in.has_pos_weight](auto formula) {
     for (int i = 0; i < count; i += Math::kLanes) {
-      out.set(i, formula(in.x.at(i), in.y.at(i),
-                         has_pos_weight ? in.pos_weight.at(i) : Math::of(1)));
+      out.set(i,
+              formula(in.x.at(i), in.y.at(i), has_pos_weight ? in.pos_weight.at(i) : Math::of(1)));
     }
   };
   if (quantity == Quantity::kInputGradient) {

@@ -4,18 +4,21 @@ import _flashloss_autoload
 
 from . import distributed, integrations, nn
 from ._distillation import DistillationStats, distillation_loss, linear_distillation_loss
-from ._functional import (
-    CrossEntropyStats,
-    binary_cross_entropy,
-    binary_cross_entropy_with_logits,
-    cross_entropy,
-    linear_cross_entropy,
-    nll_loss,
-    soft_margin_loss,
-)
+from ._functional import CrossEntropyStats, cross_entropy, linear_cross_entropy, nll_loss
 from ._library import build_info
 from ._log_probs import linear_log_probs, log_probs
 from ._override import disable, enable, enabled, is_enabled
+from ._pointwise import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    huber_loss,
+    kl_div,
+    l1_loss,
+    mse_loss,
+    sigmoid_focal_loss,
+    smooth_l1_loss,
+    soft_margin_loss,
+)
 from ._settings import configure, settings
 from ._stats import reset_stats, stats
 
@@ -34,16 +37,22 @@ __all__ = [
     "distributed",
     "enable",
     "enabled",
+    "huber_loss",
     "integrations",
     "is_enabled",
+    "kl_div",
+    "l1_loss",
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",
     "log_probs",
+    "mse_loss",
     "nll_loss",
     "nn",
     "reset_stats",
     "settings",
+    "sigmoid_focal_loss",
+    "smooth_l1_loss",
     "soft_margin_loss",
     "stats",
 ]

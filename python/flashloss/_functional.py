@@ -248,34 +248,3 @@ def nll_loss(
     """`F.nll_loss`, in float32 for 16-bit input. Targets may be int64, int32 or uint8."""
     require_tensors(input=input, target=target)
     return _ops.nll_loss.default(input, target, weight, index_to_ignore(ignore_index), reduction)
-
-
-def binary_cross_entropy(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "mean"
-) -> Tensor:
-    """`F.binary_cross_entropy`, in float32 for 16-bit input. Labels may be integers or bools."""
-    require_tensors(input=input, target=target)
-    return _ops.binary_cross_entropy.default(input, target, weight, reduction)
-
-
-def binary_cross_entropy_with_logits(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    reduction: str = "mean",
-    pos_weight: Tensor | None = None,
-) -> Tensor:
-    """`F.binary_cross_entropy_with_logits`, in float32 for 16-bit input.
-
-    Labels may be integers or bools.
-    """
-    require_tensors(input=input, target=target)
-    return _ops.binary_cross_entropy_with_logits.default(
-        input, target, weight, reduction, pos_weight
-    )
-
-
-def soft_margin_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
-    """`F.soft_margin_loss`, in float32 for 16-bit input. Labels may be integers."""
-    require_tensors(input=input, target=target)
-    return _ops.soft_margin_loss.default(input, target, reduction)

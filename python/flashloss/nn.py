@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _distillation, _functional, _log_probs
+from . import _distillation, _functional, _log_probs, _pointwise
 from ._distillation import DistillationStats
 from ._functional import CrossEntropyStats
 
@@ -18,11 +18,17 @@ __all__ = [
     "BCEWithLogitsLoss",
     "CrossEntropyLoss",
     "DistillationLoss",
+    "HuberLoss",
+    "KLDivLoss",
+    "L1Loss",
     "LinearCrossEntropyLoss",
     "LinearDistillationLoss",
     "LinearLogProbs",
     "LogProbs",
+    "MSELoss",
     "NLLLoss",
+    "SigmoidFocalLoss",
+    "SmoothL1Loss",
     "SoftMarginLoss",
 ]
 
@@ -357,7 +363,7 @@ class BCELoss(_Loss):
         super().__init__({"weight": weight}, reduction=reduction)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return _functional.binary_cross_entropy(input, target, **self._keywords())
+        return _pointwise.binary_cross_entropy(input, target, **self._keywords())
 
 
 class BCEWithLogitsLoss(_Loss):
@@ -372,7 +378,7 @@ class BCEWithLogitsLoss(_Loss):
         super().__init__({"weight": weight, "pos_weight": pos_weight}, reduction=reduction)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return _functional.binary_cross_entropy_with_logits(input, target, **self._keywords())
+        return _pointwise.binary_cross_entropy_with_logits(input, target, **self._keywords())
 
 
 class SoftMarginLoss(_Loss):
@@ -382,4 +388,64 @@ class SoftMarginLoss(_Loss):
         super().__init__({}, reduction=reduction)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return _functional.soft_margin_loss(input, target, **self._keywords())
+        return _pointwise.soft_margin_loss(input, target, **self._keywords())
+
+
+class MSELoss(_Loss):
+    """`flashloss.mse_loss` as a module."""
+
+    def __init__(self, reduction: str = "mean") -> None:
+        super().__init__({}, reduction=reduction)
+
+    def forward(self, input: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
+        return _pointwise.mse_loss(input, target, weight=weight, **self._keywords())
+
+
+class L1Loss(_Loss):
+    """`flashloss.l1_loss` as a module."""
+
+    def __init__(self, reduction: str = "mean") -> None:
+        super().__init__({}, reduction=reduction)
+
+    def forward(self, input: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
+        return _pointwise.l1_loss(input, target, weight=weight, **self._keywords())
+
+
+class SmoothL1Loss(_Loss):
+    """`flashloss.smooth_l1_loss` as a module."""
+
+    def __init__(self, reduction: str = "mean", beta: float = 1.0) -> None:
+        super().__init__({}, reduction=reduction, beta=beta)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return _pointwise.smooth_l1_loss(input, target, **self._keywords())
+
+
+class HuberLoss(_Loss):
+    """`flashloss.huber_loss` as a module."""
+
+    def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
+        super().__init__({}, reduction=reduction, delta=delta)
+
+    def forward(self, input: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
+        return _pointwise.huber_loss(input, target, weight=weight, **self._keywords())
+
+
+class KLDivLoss(_Loss):
+    """`flashloss.kl_div` as a module."""
+
+    def __init__(self, reduction: str = "mean", log_target: bool = False) -> None:
+        super().__init__({}, reduction=reduction, log_target=log_target)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return _pointwise.kl_div(input, target, **self._keywords())
+
+
+class SigmoidFocalLoss(_Loss):
+    """`flashloss.sigmoid_focal_loss` as a module."""
+
+    def __init__(self, alpha: float = 0.25, gamma: float = 2.0, reduction: str = "none") -> None:
+        super().__init__({}, alpha=alpha, gamma=gamma, reduction=reduction)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return _pointwise.sigmoid_focal_loss(input, target, **self._keywords())

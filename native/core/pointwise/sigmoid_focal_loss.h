@@ -75,8 +75,8 @@ struct SigmoidFocal : PointwiseLoss {
                               : M::select(has_underflowed, M::of(focal.gamma.narrow == 0),
                                           M::exp(option<M>(focal.gamma) * M::log(miss)));
       bce = logistic.softplus(not_y, y);
-      balance = M::fma(y, option<M>(focal.positive_balance),
-                       not_y * option<M>(focal.negative_balance));
+      balance =
+          M::fma(y, option<M>(focal.positive_balance), not_y * option<M>(focal.negative_balance));
     }
   };
 

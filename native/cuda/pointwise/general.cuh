@@ -38,15 +38,17 @@ __device__ __noinline__ void store_any(void* base, core::Dtype dtype, int64_t of
   });
 }
 
-// Does the work on up to N neighbours of a line. Returns the sum of their losses, if that is wanted.
+// Does the work on up to N neighbours of a line. Returns the sum of their losses, if that is
+// wanted.
 template <class Math, int N, class Loss, class Real>
 __device__ __forceinline__ double do_group(const PointwiseCall& call, const Loss& loss,
                                            const Work<Real>& work, int64_t line, int64_t column) {
   const int valid = int(core::smaller<int64_t>(N, call.size[0] - column));
   const core::PointwisePlace place(call, line, column);
   const auto load = [&](const Operand& operand, int64_t offset) {
-    return operand ? load_any<Real, N>(operand.data, operand.dtype, offset, operand.stride[0], valid)
-                   : Run<Real, N>::of(1);
+    return operand
+               ? load_any<Real, N>(operand.data, operand.dtype, offset, operand.stride[0], valid)
+               : Run<Real, N>::of(1);
   };
   Run<Real, N> out;
   const auto store = [&](const Operand& operand, int64_t offset) {

@@ -1,5 +1,6 @@
-// The kernel for weights, labels of another dtype, broadcasting and unreduced losses. A thread takes
-// one pack of the input. Every other operand has as many aligned neighbours there, or one value.
+// The kernel for weights, labels of another dtype, broadcasting and unreduced losses. A thread
+// takes one pack of the input. Every other operand has as many aligned neighbours there, or one
+// value.
 #pragma once
 
 #include <climits>
@@ -12,14 +13,20 @@ inline constexpr int kMaxPackedDims = 3;
 
 inline bool is_packed(const PointwiseCall& call) {
   const int pack = kPackBytes / core::size_of(call.input.dtype);
+  const auto has_short_offsets = [&](const Operand& operand) {
+    return call.size[0] + call.size[1] * operand.stride[1] + call.size[2] * operand.stride[2] <=
+           UINT_MAX;
+  };
   const auto is_whole = [&](const Operand& operand) {
     if (!operand) return true;
     const int alignment = std::min(pack * core::size_of(operand.dtype), kPackBytes);
     return operand.stride[0] == 1 && operand.stride[1] % pack == 0 &&
-           operand.stride[2] % pack == 0 && misalignment(operand.data) % alignment == 0;
+           operand.stride[2] % pack == 0 && misalignment(operand.data) % alignment == 0 &&
+           has_short_offsets(operand);
   };
   const auto is_readable = [&](const Operand& operand) {
-    return (is_whole(operand) || operand.stride[0] == 0) && operand.dtype != core::Dtype::kDouble;
+    const bool has_one_value = operand.stride[0] == 0 && has_short_offsets(operand);
+    return (is_whole(operand) || has_one_value) && operand.dtype != core::Dtype::kDouble;
   };
   return call.dims <= kMaxPackedDims && (call.dims == 1 || call.size[0] % pack == 0) &&
          call.count > 0 && call.count <= INT_MAX && !call.in_double && !call.grad_target &&
@@ -59,8 +66,9 @@ struct PackedIndex {
     return static_cast<T*>(operand.data) + offset_in(operand);
   }
 
-  __device__ __forceinline__ int64_t offset_in(const Operand& operand) const {
-    return (operand.stride[0] ? column : 0) + row * operand.stride[1] + plane * operand.stride[2];
+  __device__ __forceinline__ uint32_t offset_in(const Operand& operand) const {
+    return column * uint32_t(operand.stride[0]) + row * uint32_t(operand.stride[1]) +
+           plane * uint32_t(operand.stride[2]);
   }
 };
 
@@ -72,7 +80,7 @@ class Fetched {
   __device__ __forceinline__ void fetch(const Operand& operand, const PackedIndex& index) {
     using core::Dtype;
     const Dtype dtype = operand.dtype;
-    const int64_t offset = index.offset_in(operand);
+    const uint32_t offset = index.offset_in(operand);
     if (dtype == Dtype::kBFloat16 || dtype == Dtype::kHalf || dtype == Dtype::kInt16) {
       fetch_bits<uint16_t>(operand, offset);
     } else if (dtype == Dtype::kFloat || dtype == Dtype::kInt32) {
@@ -98,7 +106,7 @@ class Fetched {
 
  private:
   template <class Bits>
-  __device__ __forceinline__ void fetch_bits(const Operand& operand, int64_t offset) {
+  __device__ __forceinline__ void fetch_bits(const Operand& operand, uint32_t offset) {
     using Words = Run<uint32_t, N * sizeof(Bits) / 4>;
     const Bits* const data = static_cast<const Bits*>(operand.data) + offset;
     if (operand.stride[0]) {
@@ -122,8 +130,9 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentPointwiseBlocks)
   if (work.is_empty()) return;
   const bool reads_upstream = work.gradient && !call.shares_upstream;
   double sum = 0;
-  for (int64_t at = grid_thread() * kSize; at + kSize <= call.count; at += grid_threads() * kSize) {
-    const PackedIndex index(uint32_t(at), columns, rows);
+  const uint32_t packs = uint32_t(call.count / kSize);
+  for (uint32_t at = uint32_t(grid_thread()); at < packs; at += uint32_t(grid_threads())) {
+    const PackedIndex index(at * kSize, columns, rows);
     const Pack<T> input = Pack<T>::load(index.in<T>(call.input));
     Fetched<kSize> target, pos_weight, weight, upstream;
     target.fetch(call.target, index);

@@ -78,7 +78,7 @@ struct Elements {
   using Values = Run<Real, N>;
 
   Values x, y, pos_weight = Values::of(1);
-  Values losses, slopes;
+  Values losses = {}, slopes = {};  // if left undefined, they would hold registers all the time
 
   // The first branch is there so that the two formulas share their exponentials.
   template <class Loss>

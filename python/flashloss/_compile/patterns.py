@@ -10,7 +10,16 @@ from .loss import Head, Loss, Refusal
 from .nodes import are_same_sizes, arguments_of, name_of, readers_of, value_of
 from .torch_internals import chunked_head_call
 
-_POINTWISE = ("binary_cross_entropy", "binary_cross_entropy_with_logits", "soft_margin_loss")
+_POINTWISE = (
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "soft_margin_loss",
+    "mse_loss",
+    "l1_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "kl_div",
+)
 
 
 def read_loss(node: Node) -> Loss | None:

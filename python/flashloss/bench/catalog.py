@@ -15,14 +15,33 @@ from .workloads.head import BARE_GEMMS
 from .workloads.hugging_face import CausalLmLoss, TrainingStep
 from .workloads.linear import UNFUSED, LinearCrossEntropy
 from .workloads.log_probs import LinearLogProbs
-from .workloads.simple_losses import Bce, BceWithLogits, Nll, SoftMargin
+from .workloads.simple_losses import (
+    L1,
+    Bce,
+    BceWithLogits,
+    BceWithOption,
+    Focal,
+    Huber,
+    KlDiv,
+    Mse,
+    Nll,
+    SmoothL1,
+    SoftMargin,
+)
 from .workloads.trl import SftStep
 
 _BF16, _FP32 = torch.bfloat16, torch.float32
-_POINTWISE: dict[str, Callable[..., Workload]] = {
-    "bce": Bce,
-    "bce-logits": BceWithLogits,
-    "soft-margin": SoftMargin,
+# Each with its targets in float32 and in bfloat16.
+_POINTWISE: dict[str, tuple[Callable[..., Workload], float, float]] = {
+    "bce": (Bce, 1.08, 1.20),
+    "bce-logits": (BceWithLogits, 1.08, 1.20),
+    "soft-margin": (SoftMargin, 1.08, 1.20),
+    "mse": (Mse, 1.08, 1.10),
+    "l1": (L1, 1.08, 1.10),
+    "smooth-l1": (SmoothL1, 1.08, 1.10),
+    "huber": (Huber, 1.08, 1.10),
+    "kl-div": (KlDiv, 1.08, 1.15),
+    "focal": (Focal, 1.10, 1.60),
 }
 _GIB = 2**30
 
@@ -83,9 +102,17 @@ class Catalog:
             ("ce-probabilities", self._ce(65536, 1000, probabilities=True), 1.20),
             ("nll", Nll(self._shape(1048576, 128), _FP32), 1.12),
         ]
-        for name, loss in _POINTWISE.items():
-            rows.append((f"{name}-fp32", loss(self._shape(2**26), _FP32), 1.02))
-            rows.append((f"{name}-bf16", loss(self._shape(2**26), _BF16), 1.10))
+        for name, (loss, fp32_target, bf16_target) in _POINTWISE.items():
+            rows.append((f"{name}-fp32", loss(self._shape(2**26), _FP32), fp32_target))
+            rows.append((f"{name}-bf16", loss(self._shape(2**26), _BF16), bf16_target))
+        bce = partial(BceWithOption, self._shape(2**16, 2**10))
+        for dtype in (_FP32, _BF16):
+            rows += [
+                (f"bce-weight-{DTYPE_NAMES[dtype]}", bce(dtype, option="weight"), 1.35),
+                (f"bce-pos-weight-{DTYPE_NAMES[dtype]}", bce(dtype, option="pos_weight"), 1.35),
+                (f"bce-bool-labels-{DTYPE_NAMES[dtype]}", bce(dtype, option="bool labels"), 1.35),
+            ]
+        rows.append(("bce-fp32-labels-bf16", bce(_BF16, option="float32 labels"), 1.35))
         for name, workload, target in rows:
             yield Case(name, "losses", workload, target=target)
 
@@ -126,6 +153,9 @@ class Catalog:
         for name, backward in [("small-forward", False), ("small-step", True)]:
             workload = self._ce(256, 1000, dtype=_FP32, backward=backward)
             yield Case(name, "small", workload, clock, baseline="stock", target=0.9)
+        for name in ("mse", "l1", "kl-div"):
+            pointwise = _POINTWISE[name][0](self._shape(256, 64), _FP32)
+            yield Case(f"small-{name}", "small", pointwise, clock, baseline="stock", target=1.0)
 
     def _cpu(self) -> Iterator[Case]:
         for name, workload in [
@@ -217,8 +247,9 @@ class Catalog:
                 "ce-probabilities": self._ce(4096, 1000, probabilities=True, **common),
                 "ce-pixels": self._ce(4, 19, 128, 256, **common),
                 "nll": Nll(self._shape(32768, 128), **common),
-                **{name: loss(self._shape(2**20), **common) for name, loss in _POINTWISE.items()},
             }
+            for name, (loss, *_) in _POINTWISE.items():
+                workloads[name] = loss(self._shape(2**20), **common)
             for name, workload in workloads.items():
                 yield case(f"accuracy-{name}-{dtype_name}", workload=workload)
         yield case("accuracy-linear-bf16", workload=self._linear_ce(8192, 768, 50304))

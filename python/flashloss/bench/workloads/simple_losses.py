@@ -1,13 +1,16 @@
 """NLL and the pointwise losses, which only stock, torch.compile and flashloss offer."""
 
 import math
-from typing import ClassVar
+from dataclasses import dataclass
+from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .base import Contender, class_indices, compiled, normal
+import flashloss
+
+from .base import Contender, Function, Step, class_indices, compiled, normal, seeded
 from .cross_entropy import LOGIT_DEVIATION
 from .samplewise import SamplewiseLoss
 
@@ -57,8 +60,8 @@ class _PointwiseLoss(_OverriddenLoss):
         return math.prod(self.shape)
 
     def floor_bytes(self) -> int:
-        # Both passes read the input and the target, and the backward writes the gradient.
-        return 5 * self.input_bytes
+        # The input and the target are read once, and the gradient is written once.
+        return (2 + self.backward) * self.input_bytes
 
 
 class Bce(_PointwiseLoss):
@@ -91,3 +94,124 @@ class SoftMargin(_PointwiseLoss):
 
     def exact(self, input: Tensor, target: Tensor) -> Tensor:
         return _softplus(-input * target)
+
+
+@dataclass(frozen=True)
+class BceWithOption(BceWithLogits):
+    """A matrix of logits with one more operand, or with labels of another dtype."""
+
+    option: Literal["weight", "pos_weight", "bool labels", "float32 labels"] = "weight"
+
+    def remarks(self) -> list[str]:
+        return [self.option]
+
+    @property
+    def _label_dtype(self) -> torch.dtype:
+        dtypes = {"bool labels": torch.bool, "float32 labels": torch.float32}
+        return dtypes.get(self.option, self.dtype)
+
+    def _weights(self, target: Tensor) -> tuple[Tensor, ...]:
+        """They follow from the target, so that any of its rows give their own."""
+        if self.option == "weight":
+            return (target + 0.5,)
+        if self.option == "pos_weight":
+            return (torch.linspace(0.5, 2, target.shape[1]).to(target),)
+        return ()
+
+    def contenders(self) -> list[Contender]:
+        def stock(input: Tensor, target: Tensor, *weights: Tensor) -> Tensor:
+            keywords = {self.option: weights[0]} if weights else {}
+            labels = target if target.is_floating_point() else target.to(input.dtype)
+            function: Function = F.binary_cross_entropy_with_logits
+            return function(input, labels, **keywords)
+
+        ours = Contender("flashloss", lambda: stock, self.aten_op)
+        if self.option == "bool labels":  # which stock rejects, and so the override too
+            ours = Contender("flashloss", lambda: flashloss.binary_cross_entropy_with_logits)
+        return [Contender("stock", lambda: stock), compiled(stock), ours]
+
+    def inputs(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        input, target = super().inputs(generator)
+        return input, target.to(self._label_dtype)
+
+    def step(self, function: Function, device: torch.device) -> Step:
+        weights = self._weights(self.inputs(seeded(device))[1])
+        return super().step(lambda input, target: function(input, target, *weights), device)
+
+    def exact(self, input: Tensor, target: Tensor) -> Tensor:
+        losses = super().exact(input, target)
+        for weight in self._weights(target):
+            losses = losses * (weight if self.option == "weight" else weight**target)
+        return losses
+
+    def floor_bytes(self) -> int:
+        like_input = 1 + self.backward + (self.option == "weight")
+        return like_input * self.input_bytes + self.divisor() * self._label_dtype.itemsize
+
+
+class Mse(_PointwiseLoss):
+    title = "MSE"
+    function_name = aten_op = "mse_loss"
+
+    def exact(self, input: Tensor, target: Tensor) -> Tensor:
+        return (input - target).square()
+
+
+class L1(_PointwiseLoss):
+    title = "L1"
+    function_name = aten_op = "l1_loss"
+
+    def exact(self, input: Tensor, target: Tensor) -> Tensor:
+        return (input - target).abs()
+
+
+class SmoothL1(_PointwiseLoss):
+    title = "Smooth L1"
+    function_name = aten_op = "smooth_l1_loss"
+
+    def exact(self, input: Tensor, target: Tensor) -> Tensor:
+        distance = (input - target).abs()
+        return torch.where(distance < 1, distance.square() / 2, distance - 0.5)
+
+
+class Huber(SmoothL1):
+    """With the default options, the two are one function."""
+
+    title = "Huber"
+    function_name = aten_op = "huber_loss"
+
+
+class KlDiv(_PointwiseLoss):
+    title = "KL divergence"
+    function_name = aten_op = "kl_div"
+
+    def inputs(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        input, target = super().inputs(generator)
+        return -input.abs(), target.uniform_(0.01, 0.99, generator=generator)
+
+    def exact(self, input: Tensor, target: Tensor) -> Tensor:
+        return target * (target.double().log() - input)
+
+
+def _stock_focal_loss(input: Tensor, target: Tensor) -> Tensor:
+    """The definition in aten operators, with an alpha of 0.25 and a gamma of 2."""
+    positive = input.sigmoid()
+    miss = positive * (1 - target) + (1 - positive) * target
+    bce = F.binary_cross_entropy_with_logits(input, target, reduction="none")
+    return ((0.25 * target + 0.75 * (1 - target)) * miss**2 * bce).mean()
+
+
+def _our_focal_loss(input: Tensor, target: Tensor) -> Tensor:
+    return flashloss.sigmoid_focal_loss(input, target, reduction="mean")
+
+
+class Focal(_PointwiseLoss):
+    title = "Focal loss"
+
+    def contenders(self) -> list[Contender]:
+        stock = Contender("stock", lambda: _stock_focal_loss)
+        return [stock, compiled(_stock_focal_loss), Contender("flashloss", lambda: _our_focal_loss)]
+
+    def exact(self, input: Tensor, target: Tensor) -> Tensor:
+        wrong = torch.where(target == 1, -input, input)
+        return torch.where(target == 1, 0.25, 0.75) * wrong.sigmoid().square() * _softplus(wrong)
