@@ -40,7 +40,7 @@ def lay_out(tensor, layout):
         return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if tensor.dim() > 1 else tensor
 
     def filler(*shape):
-        integer = 254 if tensor.element_size() == 1 else -7
+        integer = -7 if tensor.dtype.is_signed else 254
         return tensor.new_full(shape, nan if tensor.is_floating_point() else integer)
 
     *outer, last = tensor.shape

@@ -83,8 +83,9 @@ def defined_results(name, reduction):
 
 def test_every_overridden_op_is_listed():
     composites = {"cross_entropy_loss", "l1_loss", "kl_div"}
+    log_softmax = {"_log_softmax", "_log_softmax_backward_data"}
     routes = {"torch.compile", "fuse_head", "transformers", "trl", "linear_cross_entropy"}
-    assert set(flashloss.stats()) == {*OPS, *composites, *routes}
+    assert set(flashloss.stats()) == {*OPS, *composites, *log_softmax, *routes}
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)

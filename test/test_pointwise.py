@@ -106,8 +106,7 @@ def test_views_of_every_argument(device, loss, dtype, layout):
 @every_weighted_loss
 def test_weights_broadcast(device, loss, dtype, reduction):
     entry = POINTWISE_LOSSES[loss]
-    # On a GPU, lines of whole packs have a kernel of their own.
-    for length in (9, 24) if device == "cuda" else (9,):
+    for length in (9, 24):  # on a GPU, lines of whole packs have a kernel of their own
         x, y = entry.problem((4, 5, length), dtype, device)
         for shape in ((), (length,), (5, 1), (4, 1, length), x.shape):
             for names in {entry.weights, entry.weights[-1:]} - {()}:
