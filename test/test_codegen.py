@@ -39,6 +39,16 @@ OPERATORS = """
   functor: Hinge
 """
 
+OVERRIDDEN_LOSSES = """
+- pointwise: huber_loss(Tensor input, Tensor target, float delta=1.0, str reduction="mean") -> Tensor
+  functor: Huber
+  stock: {targets: like_input, dtype: input, out: out, backward_out: out}
+
+- pointwise: l1_loss(Tensor input, Tensor target, str reduction="mean") -> Tensor
+  functor: AbsoluteError
+  stock: {targets: numbers, dtype: promoted}
+"""
+
 KERNELS = """
 - kernel: everywhere(ToyCall)
   backends: CPU, CUDA
@@ -66,8 +76,8 @@ OVERRIDES = """
 MANIFEST = OPERATORS + KERNELS + OVERRIDES
 
 
-def generated(*paths):
-    files = generate(parse_manifest(MANIFEST))
+def generated(*paths, manifest=MANIFEST):
+    files = generate(parse_manifest(manifest))
     return "".join(f"==== {path}\n{files[path]}" for path in paths)
 
 
@@ -186,19 +196,53 @@ TORCH_LIBRARY_IMPL(flashloss, FuncTorchBatchedDecomposition, m) {
 
 def test_pointwise_losses():
     assert_expected_inline(
-        generated("PointwiseLosses.h"),
+        generated(
+            "PointwiseLosses.h",
+            "cuda/PointwiseLosses.cpp",
+            "cuda/huber_loss.cu",
+            manifest=OVERRIDDEN_LOSSES,
+        ),
         """\
 ==== PointwiseLosses.h
 #pragma once
 // Generated from codegen.yaml. Do not edit.
-#include "core/pointwise_losses.h"
+#include <string_view>
+#include "core/pointwise/huber_loss.h"
+#include "core/pointwise/l1_loss.h"
 
 namespace flashloss {
-namespace core { inline constexpr const char* kPointwiseNames[] = {"hinge"}; }
+namespace core { inline constexpr std::string_view kPointwiseNames[] = {"huber_loss", "l1_loss"}; }
 template <class Visit>
-void visit_pointwise_loss(int index, Visit&& visit) {
-  if (index == 0) visit(core::Hinge{});
+void visit_pointwise_loss(int index, const double (&options)[2], Visit&& visit) {
+  if (index == 0) visit(core::Huber(options[0]));
+  if (index == 1) visit(core::AbsoluteError());
 }
+}  // namespace flashloss
+==== cuda/PointwiseLosses.cpp
+// Generated from codegen.yaml. Do not edit.
+#include "core/pointwise_call.h"
+
+namespace flashloss {
+namespace cuda {
+void run_huber_loss(const core::PointwiseCall& call);
+void run_l1_loss(const core::PointwiseCall& call);
+void pointwise(const core::PointwiseCall& call) {
+  if (call.functor == 0) run_huber_loss(call);
+  if (call.functor == 1) run_l1_loss(call);
+}
+}  // namespace cuda
+}  // namespace flashloss
+==== cuda/huber_loss.cu
+// Generated from codegen.yaml. Do not edit.
+#include "core/pointwise/huber_loss.h"
+#include "cuda/pointwise/engine.cuh"
+
+namespace flashloss {
+namespace cuda {
+void run_huber_loss(const core::PointwiseCall& call) {
+  run_pointwise(call, core::Huber(call.options[0]));
+}
+}  // namespace cuda
 }  // namespace flashloss
 """,
     )
@@ -265,6 +309,7 @@ namespace override { at::Tensor margin(const at::Tensor & self, const at::Tensor
 ==== RegisterOverrides.cpp
 // Generated from codegen.yaml. Do not edit.
 #include "generated/Overrides.h"
+#include "override/pointwise_losses.h"
 #include "override/route.h"
 
 namespace flashloss {
@@ -300,6 +345,23 @@ void override::install(torch::Library& aten, c10::DeviceType device) {
 }
 }  // namespace flashloss
 """,
+    )
+
+
+def test_pointwise_entry_gives_the_override():
+    overrides = parse_manifest(OVERRIDDEN_LOSSES).overrides
+    assert [(str(each.schema.name), [*each.fallback_by_key]) for each in overrides] == [
+        ("huber_loss", ["Autograd", "Backend"]),
+        ("huber_loss_backward", ["Backend"]),
+        ("l1_loss", ["Autograd", "BackendSelect"]),
+    ]
+    text = generated("RegisterOverrides.cpp", manifest=OVERRIDDEN_LOSSES)
+    assert_expected_inline(
+        "\n".join(line for line in text.splitlines() if ".loss = " in line),
+        """\
+  return function({.loss = "huber_loss", .targets = override::StockTargets::like_input, .dtype = override::StockDtype::input, .is_composite = false, .self = self, .target = target, .reduction = reduction, .options = {double(delta)}});
+  return function({.loss = "huber_loss", .targets = override::StockTargets::like_input, .dtype = override::StockDtype::input, .is_composite = false, .grad_output = grad_output, .self = self, .target = target, .reduction = reduction, .options = {double(delta)}});
+  return function({.loss = "l1_loss", .targets = override::StockTargets::numbers, .dtype = override::StockDtype::promoted, .is_composite = true, .self = self, .target = target, .reduction = reduction, .options = {}});""",
     )
 
 
@@ -353,6 +415,21 @@ BAD_ENTRIES = [
     ("bool fast", "boolean fast", "func 'toy': unrecognized type boolean"),
     ("hinge(Tensor input", "hinge(Tensor x", "pointwise 'hinge': unknown argument 'x'"),
     ("hinge(Tensor input, ", "hinge(", "pointwise 'hinge': a pointwise loss takes input"),
+    (
+        "hinge(",
+        "hinge(float a, float b, bool c, ",
+        "pointwise 'hinge': a pointwise loss takes at most 2",
+    ),
+    ("dtype: input", "dtypes: input", "pointwise 'huber_loss': unknown key 'dtypes'"),
+    ("dtype: input", "dtype: wide", "pointwise 'huber_loss': unknown dtype 'wide'"),
+    ("like_input", "any", "pointwise 'huber_loss': unknown kind of targets 'any'"),
+    (
+        "float delta=1.0, ",
+        "",
+        "pointwise 'huber_loss': unknown argument of aten::huber_loss 'delta'",
+    ),
+    ("l1_loss(", "l1_loss(float beta, ", "pointwise 'l1_loss': aten::l1_loss has no option 'beta'"),
+    ("l1_loss(", "l0_loss(", "pointwise 'l0_loss': the installed torch has no aten::l0_loss"),
     ("gpu_only(ToyCall)", "gpu_only", "kernel 'gpu_only': expected name(ParameterStruct)"),
     ("backends: CUDA", "backends: MPS", "kernel 'gpu_only': unknown backend 'MPS'"),
     ("relu6(", "relu7(", "override 'relu7': the installed torch has no aten::relu7"),
@@ -378,7 +455,7 @@ BAD_ENTRIES = [
 )
 def test_bad_entry_is_named(good, bad, message):
     with pytest.raises(BadEntry) as error:
-        parse_manifest(MANIFEST.replace(good, bad))
+        parse_manifest((MANIFEST + OVERRIDDEN_LOSSES).replace(good, bad))
     assert str(error.value).startswith(message)
 
 

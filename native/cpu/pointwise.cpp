@@ -19,34 +19,36 @@ using core::PointwiseCall;
 
 enum class Quantity { kLoss, kInputGradient, kTargetGradient };
 
+// Each can be read as whole vectors.
 template <class Real>
 struct Arguments {
   int count;
-  bool has_pos_weight;
-  Block<Real> x, y, pos_weight;
+  const Real *x, *y;
+  const Real* pos_weight;  // may be null
 };
 
 // Fills a block with one quantity of a loss.
 template <class Real>
-using Formulas = c10::function_ref<void(Quantity, const Arguments<Real>&, Block<Real>&)>;
+using Formulas = c10::function_ref<void(Quantity, Arguments<Real>, Block<Real>&)>;
 
 template <class Real>
-void check_unit_interval(const char* name, const Block<Real>& block, int count) {
+void check_unit_interval(const char* name, const Real* values, int count) {
   for (int i = 0; i < count; ++i) {
-    TORCH_CHECK(core::in_unit_interval(block.values[i]), "all elements of ", name,
+    TORCH_CHECK(core::in_unit_interval(values[i]), "all elements of ", name,
                 " should be between 0 and 1, but flashloss found ", std::setprecision(9),
-                block.values[i]);
+                values[i]);
   }
 }
 
 // The functor is a copy, so that the compiler knows that no store changes its options.
 template <class Loss, class Real>
-void evaluate(const Loss loss, Quantity quantity, const Arguments<Real>& in, Block<Real>& out) {
+void evaluate(const Loss loss, Quantity quantity, const Arguments<Real> in, Block<Real>& out) {
   using Math = VectorMath<Real>;
-  const auto fill = [&, count = in.count, has_pos_weight = in.has_pos_weight](auto formula) {
-    for (int i = 0; i < count; i += Math::kLanes) {
-      out.set(i,
-              formula(in.x.at(i), in.y.at(i), has_pos_weight ? in.pos_weight.at(i) : Math::of(1)));
+  using Vector = typename Math::Value;
+  const auto fill = [&](auto formula) {
+    for (int i = 0; i < in.count; i += Math::kLanes) {
+      out.set(i, formula(Vector::loadu(in.x + i), Vector::loadu(in.y + i),
+                         in.pos_weight ? Vector::loadu(in.pos_weight + i) : Math::of(1)));
     }
   };
   if (quantity == Quantity::kInputGradient) {
@@ -72,19 +74,16 @@ class Segment {
   Segment(const PointwiseCall& call, Formulas<Real> formulas, const core::PointwisePlace& place,
           int count)
       : call_(call), formulas_(formulas), place_(place), count_(count) {
-    arguments_.count = count;
-    arguments_.has_pos_weight = bool(call.pos_weight);
-    load(arguments_.x, call.input, place.input);
-    load(arguments_.y, call.target, place.target);
-    load(arguments_.pos_weight, call.pos_weight, place.pos_weight);
-    load(weight_, call.weight, place.weight);
+    arguments_ = {count, read(call.input, place.input, x_), read(call.target, place.target, y_),
+                  read(call.pos_weight, place.pos_weight, pos_weight_)};
+    weights_ = read(call.weight, place.weight, weight_);
   }
 
   // Returns the sum of the losses, unless it stores them.
   double losses() {
     formulas_(Quantity::kLoss, arguments_, out_);
-    for (int i = 0; call_.weight && i < count_; i += Math::kLanes) {
-      out_.set(i, core::weighted<Math>(weight_.at(i), out_.at(i)));
+    for (int i = 0; weights_ && i < count_; i += Math::kLanes) {
+      out_.set(i, core::weighted<Math>(Vector::loadu(weights_ + i), out_.at(i)));
     }
     if (call_.losses) {
       store(call_.losses, place_.losses);
@@ -102,27 +101,43 @@ class Segment {
   }
 
   void gradients() {
-    Block<Real> upstream;
-    if (!call_.shares_upstream) load(upstream, call_.upstream, place_.upstream);
+    Block<Real> block;
+    const Real* const upstream =
+        call_.shares_upstream ? nullptr : read(call_.upstream, place_.upstream, block);
     const Vector scale = Math::of(call_.gradient_scale<Real>());
     const auto write = [&](Quantity quantity, const Operand& gradient, int64_t offset) {
       if (!gradient) return;
       formulas_(quantity, arguments_, out_);
-      for (int i = 0; i < count_; i += Math::kLanes) {
-        const Vector factor = call_.shares_upstream ? scale : upstream.at(i) * scale;
-        out_.set(i, (call_.weight ? weight_.at(i) * factor : factor) * out_.at(i));
+      Real* const direct = in_place(gradient, offset);
+      Real* const results = direct ? direct : out_.values;
+      const Real* const weights = weights_;
+      for (int i = 0, count = count_; i < count; i += Math::kLanes) {
+        Vector factor = upstream ? Vector::loadu(upstream + i) * scale : scale;
+        if (weights) factor = Vector::loadu(weights + i) * factor;
+        (factor * out_.at(i)).store(results + i);
       }
-      store(gradient, offset);
+      if (!direct) store(gradient, offset);
     };
     write(Quantity::kInputGradient, call_.grad_input, place_.grad_input);
     write(Quantity::kTargetGradient, call_.grad_target, place_.grad_target);
   }
 
  private:
-  C10_NOINLINE void load(Block<Real>& block, const Operand& operand, int64_t offset) const {
-    if (!operand) return;
-    block.load(operand.data, operand.dtype, offset, operand.stride[0], count_);
-    block.pad(count_, 0);
+  // The operand's own memory, if that holds whole vectors of Real; or null.
+  Real* in_place(const Operand& operand, int64_t offset) const {
+    constexpr auto kReal = std::is_same_v<Real, float> ? core::Dtype::kFloat : core::Dtype::kDouble;
+    const bool fits =
+        operand.dtype == kReal && operand.stride[0] == 1 && count_ % Math::kLanes == 0;
+    return fits ? static_cast<Real*>(operand.data) + offset : nullptr;
+  }
+
+  // Null for an absent operand. `copy` holds the values if they have to be converted.
+  C10_NOINLINE const Real* read(const Operand& operand, int64_t offset, Block<Real>& copy) const {
+    if (!operand) return nullptr;
+    if (const Real* const values = in_place(operand, offset)) return values;
+    copy.load(operand.data, operand.dtype, offset, operand.stride[0], count_);
+    copy.pad(count_, 0);
+    return copy.values;
   }
 
   C10_NOINLINE void store(const Operand& operand, int64_t offset) const {
@@ -134,7 +149,8 @@ class Segment {
   const core::PointwisePlace& place_;
   const int count_;
   Arguments<Real> arguments_;
-  Block<Real> weight_, out_;
+  const Real* weights_;
+  Block<Real> x_, y_, pos_weight_, weight_, out_;
 };
 
 template <class Real>
