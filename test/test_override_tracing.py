@@ -218,8 +218,8 @@ def test_forward_ad_through_the_upstream_gradient(device, override, loss):
             return forward_ad.unpack_dual(*torch.autograd.grad(value, input, upstream)).tangent
 
     args = loss.arguments(device, torch.float64)
-    if loss.forward_op in ("soft_margin_loss", "huber_loss"):
-        # Stock's backward op has no forward derivative, but it is linear.
+    if loss.forward_op in ("soft_margin_loss", "mse_loss", "huber_loss"):
+        # Stock's backward op has no forward derivative that works here, but it is linear.
         expected = exact(with_gradients(loss.function), *args)[1]
     else:
         expected = exact(tangent, *args)
