@@ -4,6 +4,7 @@ FLASHLOSS_TEST_PRETRAINED=1 adds a few steps on a model that is downloaded from 
 """
 
 import copy
+import importlib
 import os
 import random
 from unittest import mock
@@ -48,6 +49,9 @@ REAL_ROWS = [
 
 def make_dataset(kind, rows):
     def fields(index, prompt, good, bad):
+        if kind == "GKD":
+            turns = ("user", prompt), ("assistant", good)
+            return {"messages": [{"role": role, "content": text} for role, text in turns]}
         return {"prompt": prompt} | {
             "SFT": {"completion": good},
             "DPO": {"chosen": good, "rejected": bad},
@@ -67,6 +71,10 @@ def train(kind, start, tokenizer, rows, folder, device, lora=False, **options):
     if kind in ("GRPO", "RLOO"):
         options = {"num_generations": 2, "max_completion_length": 6, "temperature": 0.8} | options
         extras["reward_funcs"] = reward
+    if kind in ("Distillation", "GKD"):
+        transformers.set_seed(1)
+        extras["teacher_model"] = type(model)(copy.deepcopy(model.config))
+        options = {"max_new_tokens" if kind == "GKD" else "max_completion_length": 6} | options
     if lora:
         peft = pytest.importorskip("peft")
         extras["peft_config"] = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
@@ -91,9 +99,10 @@ def train(kind, start, tokenizer, rows, folder, device, lora=False, **options):
     }
     transformers.set_seed(0)
     with mock.patch("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True):
-        trainer = getattr(trl, f"{kind}Trainer")(
+        module = importlib.import_module("trl.experimental.gkd") if kind == "GKD" else trl
+        trainer = getattr(module, f"{kind}Trainer")(
             model,
-            args=getattr(trl, f"{kind}Config")(folder, **settings | options),
+            args=getattr(module, f"{kind}Config")(folder, **settings | options),
             train_dataset=make_dataset(kind, rows),
             processing_class=tokenizer,
             callbacks=[Recorder()],
@@ -118,7 +127,8 @@ def compare_training(*arguments, tolerance=1e-4, **options):
         switch.disable()
     counters = flashloss.stats()["trl"]
     assert counters["fused"] >= STEPS and counters["fallbacks"] == {}
-    assert {"loss", "entropy"} <= set(logs[0]) and len(gradients) == STEPS
+    assert {"loss", "entropy"} - set(logs[0]) <= ({"entropy"} if arguments[0] == "GKD" else set())
+    assert len(gradients) == STEPS
     for ours, theirs in zip(logs, stock_logs, strict=True):
         assert ours == pytest.approx(theirs, rel=tolerance, abs=tolerance / 10, nan_ok=True)
     assert any(gradient.any() for gradient in stock_gradients)
@@ -138,6 +148,9 @@ def compare_training(*arguments, tolerance=1e-4, **options):
         ("GRPO", "llama", {"beta": 0.1, "top_entropy_quantile": 0.5}),
         ("GRPO", "gemma2", {"lora": True, "gradient_checkpointing": True}),
         ("RLOO", "llama", {}),
+        ("Distillation", "gemma2", {"gradient_accumulation_steps": 2}),
+        ("Distillation", "phi", {"beta": 0.5, "lora": True}),
+        ("GKD", "llama", {"lmbda": 0.0}),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else value,
 )
@@ -145,6 +158,7 @@ def test_trainer_matches_stock(kind, family, options, device, tmp_path):
     make_model(family).save_pretrained(tmp_path / "model")  # TRL loads its reference model anew.
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     tokenizer = made_up_tokenizer(VOCABULARY)
+    tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }}{% endfor %}"
     compare_training(kind, model, tokenizer, made_up_rows(), tmp_path, device, **options)
 
 

@@ -19,7 +19,7 @@ class Distillation : public RowOperation {
   static constexpr int kInputs = 2;
   static constexpr int kSoftmaxes = kBasic ? kHardLabel : kDistillationSoftmaxes;
   static constexpr int kSums = kBasic ? kTargetGap : kDistillationSums;
-  static constexpr bool kHasOutputs = true, kMayLearn = !kBasic;
+  static constexpr bool kHasOutputs = true, kMayLearn = !kBasic, kMayWriteEarly = kQuick && kBasic;
   using Call = DistillationCall;
   using Summary = DistillationSummary<Real>;
 
@@ -59,12 +59,7 @@ class Distillation : public RowOperation {
       sums[kSlopes] = M::select(is_top, sums[kSlopes], sums[kSlopes] + term.slope);
       sums[kTopSlope] = M::select(is_top, term.slope, sums[kTopSlope]);
     });
-    if (call_.tracks_entropy) {
-      for (int i = 0; i < N; ++i) {
-        sums[kMeanGap] =
-            M::select(of.q[i] == zero, sums[kMeanGap], M::fma(of.q[i], of.gap[i], sums[kMeanGap]));
-      }
-    }
+    add_mean_gap(of, sums);
     if constexpr (!kBasic) {
       if (!call_.has_hard_label()) return;
       for (int i = 0; i < N; ++i)
@@ -114,7 +109,8 @@ class Distillation : public RowOperation {
     const Probabilities<M, N> of(*this, x);
     const V zero = M::of(0);
     for (int i = 0; i < N; ++i) gradient[i] = zero;
-    if (per_slope_ != 0) {  // a weight of 0 cancels an infinite divergence
+    // A weight of 0 cancels reverse KL's infinite slopes.
+    if (per_slope_ != 0 || call_.kind != DivergenceKind::kReverse) {
       for_each_term(of, [&](int i, const ClassTerm<V>& term, auto is_top) {
         const V usual = M::fma(term.slope, V(per_slope_), of.q[i] * V(per_probability_));
         gradient[i] = M::select(is_top, V(at_top_), usual);
@@ -137,7 +133,22 @@ class Distillation : public RowOperation {
   // Forward KL's slopes, q - p, add up to nothing but rounding errors. A 16-bit gradient shows
   // those only when the student is very near the teacher.
   static FLASHLOSS_INLINE bool can_write_early(const Call& call) {
-    return kQuick && kBasic && call.kind == DivergenceKind::kForward;
+    return kMayWriteEarly && call.kind == DivergenceKind::kForward;
+  }
+
+  template <class M, class V, int N>
+  FLASHLOSS_INLINE void add_terms_and_write(const Classes<V, 2, N>& x, Sums<V, kSums>& sums,
+                                            V (&gradient)[N]) const {
+    const Probabilities<M, N> of(*this, x);
+    for (int i = 0; i < N; ++i) {
+      const ClassTerm<V> term =
+          Divergence<M, Series<Math>>::forward(of.p[i], of.q[i], of.log_ratio[i]);
+      sums[kDivergence] = sums[kDivergence] + term.loss;
+      sums[kSlopes] = sums[kSlopes] + term.slope;
+      // The last is a zero, of the sign that write() would add.
+      gradient[i] = M::fma(term.slope, V(per_slope_), V(per_probability_));
+    }
+    add_mean_gap(of, sums);
   }
 
   static FLASHLOSS_INLINE bool early_write_stands(const Sums<Real, kDistillationSums>& sums) {
@@ -192,6 +203,14 @@ class Distillation : public RowOperation {
       for (int i = 0; i < N; ++i)
         visit(i, Terms::mixed(of.p[i], of.q[i], of.log_ratio[i], beta, rest), is_top(i));
     }
+  }
+
+  template <class M, int N, class V>
+  FLASHLOSS_INLINE void add_mean_gap(const Probabilities<M, N, V>& of, Sums<V, kSums>& sums) const {
+    if (!call_.tracks_entropy) return;
+    V& sum = sums[kMeanGap];
+    for (int i = 0; i < N; ++i)
+      sum = M::select(of.q[i] == M::of(0), sum, M::fma(of.q[i], of.gap[i], sum));
   }
 
   template <class M, int N, class V>

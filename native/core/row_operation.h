@@ -103,10 +103,10 @@ struct RowOperation {
   // Called before write(), with RowCall::shared_upstream().
   FLASHLOSS_INLINE void take_upstream(double) {}
 
-  // An operation whose write() seldom depends on its sums can say so, and the second and third
-  // walks become one. The row is written again unless early_write_stands(sums).
-  static FLASHLOSS_INLINE bool can_write_early(const RowCall&) { return false; }
-  static FLASHLOSS_INLINE bool early_write_stands(const auto&) { return false; }
+  // An operation whose write() seldom depends on its sums can make the second and third walks one.
+  // If can_write_early(call), that walk calls add_terms_and_write(classes, sums, result), and the
+  // row is written again unless early_write_stands(sums).
+  static constexpr bool kMayWriteEarly = false;
 };
 
 }  // namespace flashloss::core

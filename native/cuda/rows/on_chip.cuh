@@ -46,14 +46,14 @@ __global__ void __launch_bounds__(kBlockThreads, Slice::kResidentBlocks)
   Summary summary =
       merge_parts<Slice>(call, lanes, cut.slices, [&](int index) { return parts[index].value(); });
   if constexpr (Slice::kSumsAgain) {
-    const bool writes_early = writes && slice.can_write_early();
-    own.sums = writes_early ? slice.sum_and_write(team, inputs, target, summary, upstream)
-                            : slice.sum(team, inputs, target, summary);
+    const bool wrote =
+        writes && slice.sum_and_write(team, inputs, target, summary, upstream, own.sums);
+    if (!wrote) own.sums = slice.sum(team, inputs, target, summary);
     if (!writes) return store(own);
     const auto* sums = exchange.gather_again(own.sums, part);
     if (lanes.rank() < cut.slices) summary.sums = sums[lanes.rank()].value();
     Slice::add_sums_in_team(lanes, summary.sums);
-    if (writes_early && Slice::Row::early_write_stands(summary.sums)) return store(own);
+    if (wrote && Slice::early_write_stands(summary.sums)) return store(own);
   }
   store(own);
   slice.write(team, inputs, target, typename Slice::Row(call, row, target, summary), upstream);

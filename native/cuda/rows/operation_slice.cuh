@@ -106,7 +106,7 @@ struct OperationSlice
                                                BeforeBatch before_batch) const {
     Summary summary;
     if constexpr (kSoftmaxes == 0) {
-      summary.sums = own_sums(team, inputs, {}, {call, row, {}, summary}, before_batch, kNoWrite);
+      summary.sums = own_sums(team, inputs, {}, before_batch, terms_of({call, row, {}, summary}));
     } else {
       this->walk_to_sum(
           team, before_batch,
@@ -172,27 +172,40 @@ struct OperationSlice
   template <class Team>
   __device__ __forceinline__ RowSums sum(const Team& team, const Inputs& inputs,
                                          const RowTarget& target, const Summary& summary) const {
-    RowSums sums = own_sums(team, inputs, target, {call, row, target, summary}, kNoWait, kNoWrite);
+    RowSums sums = own_sums(team, inputs, target, kNoWait, terms_of({call, row, target, summary}));
     add_sums_in_team(team, sums);
     return sums;
   }
 
-  // The sum's walk has packs from the slice's start, so they must be aligned there.
-  __device__ __forceinline__ bool can_write_early() const {
-    return Operation::can_write_early(call) &&
-           misalignment(stream<typename Kinds::Written>(call.written).address(0)) == 0;
-  }
-
+  // Returns false, having done nothing, unless the operation can write early.
   template <class Team>
-  __device__ __forceinline__ RowSums sum_and_write(const Team& team, const Inputs& inputs,
-                                                   const RowTarget& target, Summary summary,
-                                                   Real upstream) const {
-    summary.sums = {};
-    Operation operation(call, row, target, summary);
-    operation.take_upstream(upstream);
-    RowSums sums = own_sums(team, inputs, target, operation, kNoWait, writer<false>(operation));
-    add_sums_in_team(team, sums);
-    return sums;
+  __device__ __forceinline__ bool sum_and_write(const Team& team, const Inputs& inputs,
+                                                const RowTarget& target, Summary summary,
+                                                Real upstream, RowSums& sums) const {
+    if constexpr (Operation::kMayWriteEarly) {
+      const auto written = stream<typename Kinds::Written>(call.written);
+      // A sum's walk has packs from the slice's start, so they must be aligned there.
+      if (!Operation::can_write_early(call) || !written.is_aligned()) return false;
+      summary.sums = {};
+      Operation operation(call, row, target, summary);
+      operation.take_upstream(upstream);
+      sums = own_sums(team, inputs, target, kNoWait,
+                      [&]<int N>(int at, const Classes<N>& x, auto& own) {
+                        Real result[N];
+                        operation.template add_terms_and_write<Math>(x, own, result);
+                        store<false>(written, at, result);
+                      });
+      add_sums_in_team(team, sums);
+    }
+    return Operation::kMayWriteEarly;
+  }
+
+  static __device__ __forceinline__ bool early_write_stands(const RowSums& sums) {
+    if constexpr (Operation::kMayWriteEarly) {
+      return Operation::early_write_stands(sums);
+    } else {
+      return false;
+    }
   }
 
   template <class Team>
@@ -218,10 +231,15 @@ struct OperationSlice
                                         const RowTarget& target, Operation operation,
                                         Real upstream) const {
     operation.take_upstream(upstream);
-    const auto write = writer<kRereads>(operation);
+    const auto written = stream<typename Kinds::Written>(call.written);
+    const auto write = [&]<int N>(int at, const Classes<N>& x) {
+      Real result[N];
+      operation.template write<Math>(x, result);
+      store<kRereads>(written, at, result);
+    };
     const int place = this->place_of(target);
     this->walk_to_write(
-        team, Walk::head_of(team, stream<typename Kinds::Written>(call.written)),
+        team, Walk::head_of(team, written),
         [&](int begin, int step) {
           const Batch batch(inputs, begin, step);
           this->for_each_pack(begin, step,
@@ -246,7 +264,10 @@ struct OperationSlice
   struct Nothing {
     __device__ void operator()(auto&&...) const {}
   };
-  static constexpr Nothing kNoWait{}, kNoWrite{};
+  static constexpr Nothing kNoWait{};
+
+  template <int N>
+  using Classes = core::Classes<Real, kInputs, N>;
 
   // A batch of packs from every input.
   struct Batch {
@@ -259,7 +280,7 @@ struct OperationSlice
 
     // `place` is the target's, counted from the pack's start.
     __device__ __forceinline__ auto classes(int b, int place) const {
-      core::Classes<Real, kInputs, kSize> x;
+      Classes<kSize> x;
       for (int k = 0; k < kInputs; ++k) loaded[k].unpack(b, x.input[k]);
       for (int i = 0; i < kSize; ++i) x.is_target[i] = i == place;
       return x;
@@ -267,7 +288,7 @@ struct OperationSlice
   };
 
   static __device__ __forceinline__ auto class_at(const Inputs& inputs, int index, int place) {
-    core::Classes<Real, kInputs, 1> x;
+    Classes<1> x;
     for (int k = 0; k < kInputs; ++k) x.input[k][0] = inputs.each[k].get(index);
     x.is_target[0] = index == place;
     return x;
@@ -303,43 +324,39 @@ struct OperationSlice
     }
   }
 
-  // This thread's share of the sums. It shows each pack to `then` too.
-  template <class Team, class BeforeBatch, class Then>
+  // This thread's share of the sums. It calls add(a pack's start, its classes, the sums).
+  template <class Team, class BeforeBatch, class AddTerms>
   __device__ __forceinline__ RowSums own_sums(const Team& team, const Inputs& inputs,
-                                              const RowTarget& target, const Operation& operation,
-                                              BeforeBatch before_batch, Then then) const {
+                                              const RowTarget& target, BeforeBatch before_batch,
+                                              AddTerms add) const {
     core::Sums<Real, kSums> sums = {};
     const int place = this->place_of(target);
-    const auto add = [&](int at, const auto& x) {
-      operation.template add_terms<Math>(x, sums);
-      then(at, x);
-    };
     this->walk_to_sum(
         team, before_batch,
         [&](int begin, int step) {
           const Batch batch(inputs, begin, step);
           this->for_each_pack(begin, step,
-                              [&](int b, int at) { add(at, batch.classes(b, place - at)); });
+                              [&](int b, int at) { add(at, batch.classes(b, place - at), sums); });
         },
-        [&](int index) { add(index, class_at(inputs, index, place)); });
+        [&](int index) { add(index, class_at(inputs, index, place), sums); });
     RowSums all = {};
     for (int k = 0; k < kSums; ++k) all[k] = sums[k];
     return all;
   }
 
-  // A function that stores the result for a pack, or for one class.
-  template <bool kStreams>
-  __device__ __forceinline__ auto writer(const Operation& operation) const {
-    return [&operation, written = stream<typename Kinds::Written>(call.written)]<int N>(
-               int at, const core::Classes<Real, kInputs, N>& x) {
-      Real result[N];
-      operation.template write<Math>(x, result);
-      if constexpr (N == 1) {
-        written.set(at, result[0]);
-      } else {
-        written.template store_pack<kStreams>(at, result);
-      }
-    };
+  static __device__ __forceinline__ auto terms_of(const Operation& operation) {
+    return [&](int, const auto& x, auto& sums) { operation.template add_terms<Math>(x, sums); };
+  }
+
+  // Of a pack, or of one class.
+  template <bool kStreams, int N>
+  static __device__ __forceinline__ void store(const typename Kinds::Written& written, int at,
+                                               const Real (&result)[N]) {
+    if constexpr (N == 1) {
+      written.set(at, result[0]);
+    } else {
+      written.template store_pack<kStreams>(at, result);
+    }
   }
 };
 

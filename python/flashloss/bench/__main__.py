@@ -112,6 +112,7 @@ def _sweep(options: Namespace) -> int:
         max_bytes=options.max_mib * 2**20 // _shrink(options) ** 2,
         backward=not options.forward_only,
         wall_time=options.wall_time,
+        log_softmax=options.log_softmax,
     )
     return _measure([(case, choose_contenders(case, LIBRARIES)) for case in cases], options)
 

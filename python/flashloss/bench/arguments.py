@@ -32,7 +32,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     _add_selection(warm, PEERS)
     warm.add_argument("--jobs", type=_positive, default=8, help="each holds up to 12 GiB of a GPU")
 
-    grid = add("sweep", "compare the override with stock over many cross-entropy shapes")
+    grid = add("sweep", "compare the override with stock over many shapes")
     _add_device(grid)
     _add_measuring(grid)
     for flag, default, text in [
@@ -43,6 +43,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     ]:
         grid.add_argument(flag, type=_positive, nargs="*", default=default, metavar="N", help=text)
     grid.add_argument("--max-mib", type=_positive, default=512, help="the largest logits")
+    grid.add_argument("--log-softmax", action="store_true", help="in place of cross entropy")
     grid.add_argument("--forward-only", action="store_true")
     grid.add_argument("--wall-time", action="store_true", help="count the host's time too")
 

@@ -119,7 +119,7 @@ def _prepare(entry: _Entry, case: Case, expected: Callable[[], list[Expected]]) 
     flashloss.reset_stats()
     if exact_outputs is not None:
         _check(entry.measurement, step, exact_outputs, _TOLERANCES[case.workload.dtype])
-    if op := entry.contender.overridden_op:
+    if (op := entry.contender.overridden_op) and not entry.contender.may_fall_back:
         stats = flashloss.stats()
         if not stats[op]["fused"] or any(c["fallbacks"] for c in stats.values()):
             raise RuntimeError(f"the override did not serve {op}: {stats}")

@@ -1,4 +1,4 @@
-"""A grid of cross-entropy shapes, on which the override is compared with stock."""
+"""A grid of shapes, on which the override is compared with stock."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,8 +6,9 @@ import torch
 
 from .._kernel_choice import first_of_each_kernel
 from .case import OURS, Case, KernelTime, WallTime
-from .workloads.base import DTYPE_NAMES
+from .workloads.base import DTYPE_NAMES, Workload
 from .workloads.cross_entropy import CrossEntropy
+from .workloads.log_softmax import LogSoftmax
 
 CLASS_COUNTS = (2, 3, 10, 19, 64, 255, 1000, 4099, 32000, 50257, 128256, 262144, 2**20 - 1, 2**20)
 ROW_COUNTS = (1, 16, 256, 4096, 2**16, 2**22)
@@ -23,6 +24,7 @@ def sweep_cases(
     max_bytes: int,
     backward: bool,
     wall_time: bool,
+    log_softmax: bool = False,
 ) -> Iterator[Case]:
     """Row counts whose logits would pass `max_bytes` are cut down to fit."""
     clock = WallTime(steps=5, rounds=5) if wall_time else KernelTime(steps=5)
@@ -32,12 +34,21 @@ def sweep_cases(
         for classes in sorted({*class_counts, *edges} - {0}):
             most_rows = max_bytes // (classes * dtype.itemsize)
             for rows in sorted({min(rows, most_rows) for rows in row_counts} - {0}):
-                yield Case(
-                    f"{prefix}-{DTYPE_NAMES[dtype]}-{rows}x{classes}",
-                    "sweep",
-                    CrossEntropy((rows, classes), dtype, backward),
-                    clock,
-                    baseline="stock",
-                    target=_SLOWEST_GOOD_RATIO,
-                    libraries=("stock", OURS),
-                )
+                workloads: dict[str, Workload] = {
+                    "": CrossEntropy((rows, classes), dtype, backward)
+                }
+                if log_softmax:
+                    workloads = {
+                        "-log-softmax": LogSoftmax((rows, classes), dtype, backward),
+                        "-log-softmax-dim0": LogSoftmax((classes, rows), dtype, backward, dim=0),
+                    }
+                for name, workload in workloads.items():
+                    yield Case(
+                        f"{prefix}{name}-{DTYPE_NAMES[dtype]}-{rows}x{classes}",
+                        "sweep",
+                        workload,
+                        clock,
+                        baseline="stock",
+                        target=_SLOWEST_GOOD_RATIO,
+                        libraries=("stock", OURS),
+                    )

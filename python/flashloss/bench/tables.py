@@ -17,13 +17,15 @@ _TITLES = {
     "cpu": "On the CPU: wall time over stock's",
     "linear": "Linear + cross entropy: wall time over the bare GEMMs (peak GiB above the inputs)",
     "log-probs": "Log-probabilities: wall time over the bare GEMMs (peak GiB above the inputs)",
+    "distillation": "Distillation and log_softmax: kernel time over the floor",
+    "two-heads": "Distillation heads: wall time over the bare GEMMs (peak GiB above the inputs)",
     "hugging-face": "Hugging Face loss: kernel time over the floor (peak GiB above the logits)",
     "compiled": "Unchanged compiled code: wall time over Inductor's (peak GiB above the inputs)",
     "model": "A whole training step",
     "accuracy": "Relative error against float64",
     "sweep": "Sweep against stock",
 }
-_GROUPS_WITH_MEMORY = ("memory", "linear", "log-probs", "compiled", "hugging-face")
+_GROUPS_WITH_MEMORY = ("memory", "linear", "log-probs", "two-heads", "compiled", "hugging-face")
 _WORST_SHOWN = 12
 _GIB = 2**30
 

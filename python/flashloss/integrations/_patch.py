@@ -19,11 +19,17 @@ class Patch:
     Args:
         change: Patches the module, and returns the function that undoes that. If the module is not
             as it expects, it changes nothing and raises `HasMoved`.
+        part: What the module is, if few programs use it. Only those are warned when it has changed.
     """
 
     def __init__(
-        self, library: Route, module: str, change: Callable[[ModuleType], Callable[[], None]]
+        self,
+        library: Route,
+        module: str,
+        change: Callable[[ModuleType], Callable[[], None]],
+        part: str | None = None,
     ) -> None:
+        self._part = part
         self._library, self._module, self._change = library, module, change
         self._undo: Callable[[], None] | None = None
         self.is_enabled = False
@@ -31,7 +37,8 @@ class Patch:
     def enable(self) -> None:
         if not self.is_enabled:
             self.is_enabled = True
-            when_imported(self._library, self._look_for_module)
+            if self._part is None:
+                when_imported(self._library, self._look_for_module)
             when_imported(self._module, self._apply)
 
     def disable(self) -> None:
@@ -54,6 +61,8 @@ class Patch:
     def _give_up(self, difference: str) -> None:
         version = getattr(sys.modules[self._library], "__version__", "of an unknown version")
         reason = f"{self._library} {version} is not supported"
+        if self._part is not None:
+            reason = f"{self._part} of {reason}"
         warning = f"{reason} by flashloss and runs as it is, because {difference}"
         count_fallback(self._library, reason, warning)
 

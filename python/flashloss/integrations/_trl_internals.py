@@ -1,11 +1,13 @@
 """All that we know of TRL's private names, which are those of TRL 1.20.
 
 TRL's trainers never call the model's head. They pass its operands to one autograd Function, which
-`trl.trainer.utils` looks up by name at each call.
+`trl.trainer.utils` looks up by name at each call. The distillation trainer has a Function of its
+own, and the GKD trainer takes a loss of whole logits.
 """
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,7 +16,11 @@ from torch import Tensor
 from ._patch import HasMoved
 
 MODULE = "trl.trainer.utils"
+DISTILLATION_MODULE = "trl.trainer.distillation_trainer"
+GKD_MODULE = "trl.experimental.gkd.gkd_trainer"
 _FUNCTION = "_ChunkedLogProbFunction"
+
+_Undo = Callable[[], None]
 
 
 class Request(NamedTuple):
@@ -47,24 +53,87 @@ class Reply(NamedTuple):
     score_log_probs: Tensor | None
 
 
-def replace_head(
-    module: ModuleType, serve: Callable[[Request], Reply | None]
-) -> Callable[[], None]:
-    """Sends TRL's requests to `serve`, and to its own code if that gives None. Returns the undo."""
-    original: Any = getattr(module, _FUNCTION, None)
-    if not hasattr(original, "forward"):
-        raise HasMoved(f"{MODULE} has no Function {_FUNCTION}")
-    signature = inspect.signature(original.forward)
-    if tuple(signature.parameters)[1:] != Request._fields:
-        raise HasMoved(f"{_FUNCTION} takes other arguments")
+class DivergenceRequest(NamedTuple):
+    """The arguments of the distillation trainer's Function. Its logits are float32.
+
+    It gives each token's divergence, and the student's entropy without a gradient.
+    """
+
+    student_hidden: Tensor
+    student_weight: Tensor
+    student_bias: Tensor | None
+    teacher_hidden: Tensor
+    teacher_weight: Tensor
+    teacher_bias: Tensor | None
+    beta: float
+    temperature: float
+    student_logit_scale: float
+    student_final_logit_softcapping: float | None
+    teacher_logit_scale: float
+    teacher_final_logit_softcapping: float | None
+
+
+class GkdRequest(NamedTuple):
+    """The arguments of the GKD trainer's loss, a static method."""
+
+    student_logits: Tensor
+    teacher_logits: Tensor
+    labels: Tensor | None
+    """Only says which tokens count: those that are not -100."""
+    beta: float
+    temperature: float
+    reduction: str
+    """Its "batchmean" divides by the tokens that count, or without labels by the first size."""
+    num_items_in_batch: Tensor | int | None
+    """The divisor, whatever the reduction."""
+
+
+# These send a request to `serve`, and to TRL's own code if that gives None. Each returns its undo.
+
+
+def replace_head(module: ModuleType, serve: Callable[[Request], Reply | None]) -> _Undo:
     fields = getattr(getattr(module, "FusedCausalLMOutput", None), "__annotations__", ())
     if tuple(fields) != ("loss", *Reply._fields, "label_mask", "aux_loss"):
         raise HasMoved(f"{_FUNCTION} gives other results")
-    defaults = [parameter.default for parameter in signature.parameters.values()][1:]
+    return _replace_function(module, _FUNCTION, Request, serve)
 
-    def apply(*arguments: Any) -> Any:
-        reply = serve(Request(*arguments, *defaults[len(arguments) :]))
-        return original.apply(*arguments) if reply is None else reply
 
-    setattr(module, _FUNCTION, SimpleNamespace(apply=apply, forward=original.forward))
-    return lambda: setattr(module, _FUNCTION, original)
+def replace_divergence(
+    module: ModuleType, serve: Callable[[DivergenceRequest], tuple[Tensor, Tensor] | None]
+) -> _Undo:
+    return _replace_function(module, "ChunkedDivergenceFunction", DivergenceRequest, serve)
+
+
+def replace_gkd_loss(module: ModuleType, serve: Callable[[GkdRequest], Tensor | None]) -> _Undo:
+    trainer, name = getattr(module, "GKDTrainer", None), "generalized_jsd_loss"
+    original = inspect.getattr_static(trainer, name, None)
+    if not isinstance(original, staticmethod):
+        raise HasMoved(f"GKDTrainer has no static method {name}")
+    stock = original.__func__
+    setattr(trainer, name, staticmethod(_diverted(name, stock, stock, GkdRequest, serve)))
+    return lambda: setattr(trainer, name, original)
+
+
+def _replace_function(module: ModuleType, name: str, request: Any, serve: Callable) -> _Undo:
+    original: Any = getattr(module, name, None)
+    if not hasattr(original, "forward"):
+        raise HasMoved(f"{module.__name__} has no Function {name}")
+    apply = _diverted(name, original.apply, partial(original.forward, None), request, serve)
+    setattr(module, name, SimpleNamespace(apply=apply, forward=original.forward))
+    return lambda: setattr(module, name, original)
+
+
+def _diverted(
+    name: str, stock: Callable, declared_as: Callable, request: Any, serve: Callable
+) -> Callable:
+    signature = inspect.signature(declared_as)
+    if tuple(signature.parameters) != request._fields:
+        raise HasMoved(f"{name} takes other arguments")
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        bound = signature.bind(*arguments, **keywords)
+        bound.apply_defaults()
+        reply = serve(request(*bound.args))
+        return stock(*arguments, **keywords) if reply is None else reply
+
+    return call

@@ -1,4 +1,4 @@
-"""Puts TRL's SFT, DPO, GRPO, KTO and RLOO trainers on `linear_cross_entropy`."""
+"""Puts TRL's SFT, DPO, GRPO, KTO, RLOO, distillation and GKD trainers on our losses."""
 
 from functools import partial
 from typing import Any
@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._devices import device_obstacle
 from .._functional import linear_cross_entropy
 from .._log_probs import linear_log_probs
 from .._stats import count_fallback, count_fused
+from . import _trl_internals as internals
 from ._patch import Patch
-from ._trl_internals import MODULE, Reply, Request, replace_head
+from ._trl_distillation import serve_divergence, serve_gkd_loss
+from ._trl_internals import Reply, Request
+from ._trl_operands import head_for, obstacle_in
 
 __all__ = ["disable", "enable"]
 
@@ -21,28 +23,23 @@ def enable() -> None:
 
     A request that we cannot serve goes to TRL's own code, and `stats()["trl"]` gives the reason.
     """
-    _PATCH.enable()
+    for patch in (_PATCH, *_DISTILLATION_PATCHES):
+        patch.enable()
 
 
 def disable() -> None:
     """Gives TRL's trainers their own head back."""
-    _PATCH.disable()
+    for patch in (_PATCH, *_DISTILLATION_PATCHES):
+        patch.disable()
 
 
 def _obstacle(request: Request) -> str | None:
-    operands = [each for each in (request.hidden, request.weight, request.bias) if each is not None]
-    if any(hasattr(operand, "ds_id") for operand in operands):
-        return "DeepSpeed ZeRO-3 frees the head before the backward"
-    if any(type(operand) not in (Tensor, torch.nn.Parameter) for operand in operands):
-        return "tensor subclass"
     if request.support_ids is not None:
         return "support_ids"
     if not set(request.outputs) <= set(Reply._fields):
         return "an unknown output"
-    numbers = request.logit_scale, request.temperature, request.final_logit_softcapping
-    if not all(number is None or number > 0 for number in numbers):
-        return "a scale, softcap or temperature that is not positive"
-    return device_obstacle(request.hidden.device)
+    scaling = [request.logit_scale, request.temperature, request.final_logit_softcapping]
+    return obstacle_in([request.hidden, request.weight, request.bias], scaling)
 
 
 def _serve(request: Request) -> Reply | None:
@@ -50,12 +47,8 @@ def _serve(request: Request) -> Reply | None:
     if obstacle is not None:
         count_fallback("trl", obstacle)
         return None
-    if not torch.is_autocast_enabled(request.hidden.device.type):
-        dtype, bias = request.hidden.dtype, request.bias  # TRL computes in the hidden states' type.
-        request = request._replace(
-            weight=request.weight.to(dtype), bias=None if bias is None else bias.to(dtype)
-        )
-    reply = _reply(request)
+    weight, bias = head_for(request.hidden, request.weight, request.bias)
+    reply = _reply(request._replace(weight=weight, bias=bias))
     count_fused("trl")
     return reply
 
@@ -127,4 +120,18 @@ def _mean_logits(request: Request) -> Tensor:
     return logits * (request.logit_scale / request.temperature)
 
 
-_PATCH = Patch("trl", MODULE, partial(replace_head, serve=_serve))
+_PATCH = Patch("trl", internals.MODULE, partial(internals.replace_head, serve=_serve))
+_DISTILLATION_PATCHES = (
+    Patch(
+        "trl",
+        internals.DISTILLATION_MODULE,
+        partial(internals.replace_divergence, serve=serve_divergence),
+        "the distillation trainer",
+    ),
+    Patch(
+        "trl",
+        internals.GKD_MODULE,
+        partial(internals.replace_gkd_loss, serve=serve_gkd_loss),
+        "the GKD trainer",
+    ),
+)

@@ -22,6 +22,7 @@ class Contender:
     load: Callable[[], Function]  # imports the library, so a missing one fails only here
     overridden_op: str | None = None  # run with the override on, which must serve this aten op
     checked: bool = True  # false for a floor, which computes no loss
+    may_fall_back: bool = False  # whether the override may leave the call to stock
 
 
 @dataclass(frozen=True)

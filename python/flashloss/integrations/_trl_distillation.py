@@ -1,0 +1,76 @@
+"""Answers TRL's distillation and GKD trainers."""
+
+import torch
+from torch import Tensor
+
+from .._distillation import distillation_loss, linear_distillation_loss
+from .._stats import count_fallback, count_fused
+from ._trl_internals import DivergenceRequest, GkdRequest
+from ._trl_operands import head_for, obstacle_in
+
+
+def serve_divergence(request: DivergenceRequest) -> tuple[Tensor, Tensor] | None:
+    student, teacher = request[0:3], request[3:6]
+    obstacle = obstacle_in([*student, *teacher], list(request[7:]))
+    if obstacle is not None:
+        count_fallback("trl", obstacle)
+        return None
+    weight, bias = head_for(*student)
+    teacher_weight, teacher_bias = head_for(*teacher)
+    stats = linear_distillation_loss(
+        request.student_hidden,
+        weight,
+        request.teacher_hidden.detach(),
+        teacher_weight.detach(),
+        linear_bias=bias,
+        teacher_bias=None if teacher_bias is None else teacher_bias.detach(),
+        logits_dtype=torch.float32,
+        beta=request.beta,
+        temperature=request.temperature,
+        logit_scale=request.student_logit_scale,
+        softcap=request.student_final_logit_softcapping,
+        teacher_logit_scale=request.teacher_logit_scale,
+        teacher_softcap=request.teacher_final_logit_softcapping,
+        reduction="none",
+        return_stats=True,
+    )
+    count_fused("trl")
+    return stats.loss.float(), stats.entropy.detach().float()
+
+
+def _gkd_obstacle(request: GkdRequest) -> str | None:
+    student, teacher, labels = request[:3]
+    if request.num_items_in_batch is None and request.reduction not in ("batchmean", "sum"):
+        return "a reduction over classes"
+    if teacher.requires_grad and torch.is_grad_enabled():
+        return "a teacher that requires grad"
+    if teacher.shape != student.shape or (
+        labels is not None and labels.shape != student.shape[:-1]
+    ):
+        return "shape"
+    return obstacle_in([student, teacher], [request.temperature])
+
+
+def serve_gkd_loss(request: GkdRequest) -> Tensor | None:
+    obstacle = _gkd_obstacle(request)
+    if obstacle is not None:
+        count_fallback("trl", obstacle)
+        return None
+    student = request.student_logits
+    mask = None if request.labels is None else request.labels.to(student.device) != -100
+    divisor = request.num_items_in_batch
+    if divisor is None and request.reduction == "batchmean":
+        divisor = max(len(student), 1) if mask is None else mask.sum().clamp(min=1)
+    if isinstance(divisor, Tensor):
+        divisor = divisor.to(student.device).reshape(())
+    loss = distillation_loss(
+        student,
+        request.teacher_logits,
+        beta=request.beta,
+        temperature=request.temperature,
+        mask=mask,
+        reduction="sum" if divisor is None else "mean",
+        normalizer=divisor,
+    )
+    count_fused("trl")
+    return loss
