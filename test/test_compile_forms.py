@@ -318,6 +318,7 @@ LEFT = {
     in_a_branch: "inside a higher-order operator",
     (lambda h, w, b, t: F.nll_loss(F.linear(h, w)[0], t[0])): "nll_loss without log_softmax",
     (lambda h, w, b, t: F.soft_margin_loss(h, h.detach().sign())): "pointwise loss",
+    (lambda h, w, b, t: F.mse_loss(h, h.detach().sign())): "pointwise loss",
 }
 
 
