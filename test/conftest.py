@@ -6,7 +6,13 @@ import pytest
 import torch
 
 DEVICES = ("cpu", "cuda")
-SETTINGS = ("one_pass_gradient", "check_targets", "skip_ignored_tokens", "one_pass_min_bytes")
+SETTINGS = (
+    "one_pass_gradient",
+    "check_targets",
+    "skip_ignored_tokens",
+    "one_pass_min_bytes",
+    "every_log_softmax",
+)
 
 
 def pytest_addoption(parser):
@@ -49,6 +55,12 @@ def override(device):
 
     flashloss.enable(device)
     flashloss.reset_stats()
+
+
+@pytest.fixture
+def every_log_softmax():
+    """Makes the override serve log_softmax even where stock is as fast."""
+    torch.ops.flashloss._set_setting("every_log_softmax", 1)
 
 
 @pytest.fixture(autouse=True)

@@ -1,14 +1,16 @@
-"""Runs distillation forward and backward, and judges it."""
+"""Runs distillation and log_softmax forward and backward, and judges them."""
 
 import torch
 
 import flashloss
 import reference_distillation as reference
-from comparison import assert_all_close, assert_same_bits, noting, poison
-from problems import labels_for, normal, uniform
+from comparison import assert_all_close, assert_close, assert_same_bits, noting, poison
+from problems import labels_for, lay_out, normal, uniform
 from routes import CALLS_UNTIL_HIT, by_name, differentiate, one_pass
+from stock import served, switched_off
 
 BETAS = (0.0, 0.3, 1.0)
+LOG_SOFTMAX_OPS = ("_log_softmax", "_log_softmax_backward_data")
 
 
 def every_option(logits):
@@ -89,3 +91,21 @@ def check_linear(*tensors, upstream=None, frozen=(), **options):
     result = run_linear(*tensors, upstream=upstream, frozen=frozen, **options)
     assert_all_close(result, reference.linear_distillation_loss(*tensors, upstream, **options))
     return result
+
+
+def check_log_softmax(input, dim=-1, upstream_layout="contiguous", **options):
+    """Under the override, whether or not it would pay there."""
+    __tracebackhide__ = True
+    torch.ops.flashloss._set_setting("every_log_softmax", 1)
+    input = input.detach().requires_grad_()
+    with switched_off():
+        stock = input.log_softmax(dim, **options)
+    upstream = lay_out(normal(stock.shape, stock.dtype, stock.device), upstream_layout)
+    with flashloss.enabled(input.device), served(*LOG_SOFTMAX_OPS):
+        poison(stock)
+        output = input.log_softmax(dim, **options)
+        poison(stock)
+        (gradient,) = torch.autograd.grad(output, input, upstream)
+    assert (output.dtype, output.is_contiguous()) == (stock.dtype, stock.is_contiguous())
+    assert_close(output, reference.log_softmax(input, dim), "output")
+    assert_close(gradient, reference.log_softmax_backward(upstream, output, dim), "gradient")

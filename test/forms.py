@@ -10,8 +10,14 @@ import flashloss
 from problems import head, labels_for, normal, probabilities_for, uniform
 
 HEAD = "linear_cross_entropy"
+TWO_HEADS = "linear_distillation_loss"
 SCALES = ("logit_scale", "temperature")
 SEQUENCE = 3
+MORE_ARGUMENTS = {
+    HEAD: ("linear_weight",),
+    TWO_HEADS: ("linear_weight", "teacher_input", "teacher_weight"),
+    "distillation_loss": ("teacher",),
+}
 
 
 def stock_cross_entropy(
@@ -57,6 +63,45 @@ def stock_head(input, linear_weight, target, linear_bias=None, chunk_size=None, 
     return stock_cross_entropy(logits, target, dim=-1, **options)
 
 
+def stock_distillation(
+    input,
+    teacher,
+    target,
+    beta=0.0,
+    temperature=1.0,
+    target_weight=0.0,
+    reduction="mean",
+    sample_weight=1.0,
+    normalizer=None,
+    return_stats=False,
+):
+    """What the distillation page says that `flashloss.distillation_loss` is."""
+    log_q, log_p = ((logits / temperature).log_softmax(-1) for logits in (input, teacher))
+    log_m = (beta * log_p.exp() + (1 - beta) * log_q.exp()).log()
+    of_p, of_q = ((each.exp() * (each - log_m)).sum(-1) for each in (log_p, log_q))
+    kept = target != -100
+    divergence = {0: of_p, 1: of_q}.get(beta, beta * of_p + (1 - beta) * of_q) * kept
+    loss = divergence + target_weight * F.cross_entropy(input, target, reduction="none")
+    loss = loss * sample_weight
+    if reduction != "none":
+        divisor = kept.sum() if normalizer is None else normalizer
+        loss = loss.sum() / divisor if reduction == "mean" else loss.sum()
+    return (loss, divergence, -(log_q.exp() * log_q).sum(-1) * kept) if return_stats else loss
+
+
+def stock_two_heads(
+    input,
+    linear_weight,
+    teacher_input,
+    teacher_weight,
+    linear_bias=None,
+    chunk_size=None,
+    **options,
+):
+    student, teacher = F.linear(input, linear_weight, linear_bias), teacher_input @ teacher_weight.T
+    return stock_distillation(student, teacher, **options)
+
+
 def stock_focal_loss(input, target, alpha=0.25, gamma=2.0, reduction="none"):
     right = torch.lerp((-input).sigmoid(), input.sigmoid(), target)
     losses = F.binary_cross_entropy_with_logits(input, target, reduction="none")
@@ -64,6 +109,14 @@ def stock_focal_loss(input, target, alpha=0.25, gamma=2.0, reduction="none"):
     if alpha >= 0:
         losses = losses * (1 - alpha + (2 * alpha - 1) * target)
     return losses if reduction == "none" else getattr(losses, reduction)()
+
+
+BEYOND_STOCK = {
+    HEAD: stock_head,
+    TWO_HEADS: stock_two_heads,
+    "distillation_loss": stock_distillation,
+    "sigmoid_focal_loss": stock_focal_loss,
+}
 
 
 @dataclass(frozen=True)
@@ -81,9 +134,14 @@ class Form:
         """The override serves NLL beneath stock's own autograd nodes."""
         return self.route != "override" or self.loss != "nll_loss"
 
+    @property
+    def overwrites_what_it_saved(self):
+        is_l1 = (self.route, self.loss) == ("override", "l1_loss")
+        return is_l1 or "inplace_backward" in self.options
+
     def names(self, reduction):
         """Its tensor arguments."""
-        names = ("input", "target", *["linear_weight"] * (self.loss == HEAD), *self.optional)
+        names = ("input", "target", *MORE_ARGUMENTS.get(self.loss, ()), *self.optional)
         return tuple(name for name in names if name != "normalizer" or reduction == "mean")
 
     def is_differentiable(self, name):
@@ -92,6 +150,9 @@ class Form:
 
     def stock_copies(self, name):
         """Whether stock saves a copy of this argument, so that its owner may reuse it."""
+        if self.route == "override" and self.loss in ("l1_loss", "kl_div"):
+            spares_input = name == "input" and self.targets != "learned"
+            return spares_input or self.loss == "l1_loss" or "log_target" in self.options
         # A direct call does without that copy of probabilities, which is as large as the logits.
         smoothed = (
             self.route == "override" and self.targets == "values" and self.options == SMOOTHING
@@ -102,12 +163,17 @@ class Form:
         """Its tensors by name, on the CPU. `partial_lse` follows from the input, later."""
         pixels = (SEQUENCE,) if self.targets == "shifted" else self.pixels
         tensors = {}
-        if self.loss == HEAD:
+        if self.loss in (HEAD, TWO_HEADS):
             x, matrix, target = head((rows, *pixels), classes, dtype, "cpu", hidden=8)
             tensors |= {"linear_weight": matrix, "linear_bias": matrix[:, 0].flip(0)}
         else:
             x = normal((rows, classes, *pixels), dtype, "cpu", spread=1.5)
             target = labels_for(x)
+        if self.loss == TWO_HEADS:
+            teacher = head(rows, classes, dtype, "cpu", hidden=16)
+            tensors |= {"teacher_input": teacher[0], "teacher_weight": teacher[1]}
+        if self.loss == "distillation_loss":
+            tensors["teacher"] = normal(x.shape, dtype, "cpu", spread=1.5)
         if self.loss == "nll_loss":
             x = -x.abs()
         if self.loss == "binary_cross_entropy":
@@ -129,13 +195,9 @@ class Form:
     def function(self, ours):
         if ours and self.route == "direct":
             return getattr(flashloss, self.loss)
-        if self.loss == HEAD:
-            return stock_head
-        if self.loss == "sigmoid_focal_loss":
-            return stock_focal_loss
         if self.loss == "cross_entropy" and self.route == "direct":
             return stock_cross_entropy
-        return getattr(F, self.loss)
+        return BEYOND_STOCK.get(self.loss) or getattr(F, self.loss)
 
     def arguments(self, tensors, reduction):
         shifted = {"target": tensors["target"][:, 1:]} if self.targets == "shifted" else {}
@@ -153,6 +215,7 @@ SMOOTHING = {"label_smoothing": 0.125}
 EVERYTHING = SMOOTHING | {"logit_scale": 1.5, "softcap": 8.0, "temperature": 0.75, "z_loss": 0.01}
 STATS = {"return_stats": True}
 INPLACE = {"inplace_backward": True}
+JSD = {"beta": 0.25, "temperature": 2.0, "target_weight": 0.5}
 CHUNKS = {"chunk_size": 4}
 
 STOCK_FORMS = {
@@ -173,7 +236,9 @@ STOCK_FORMS = {
     "soft-margin": ("soft_margin_loss", {"targets": "values"}),
     "huber": ("huber_loss", {"targets": "values", "options": {"delta": 0.5}}),
     "l1": ("l1_loss", {"targets": "values"}),
-    "kl": ("kl_div", {"targets": "learned", "options": {"log_target": True}}),
+    "l1-learned-target": ("l1_loss", {"targets": "learned"}),
+    "kl": ("kl_div", {"targets": "values"}),
+    "kl-logarithms": ("kl_div", {"targets": "learned", "options": {"log_target": True}}),
 }
 
 FORMS = {
@@ -195,6 +260,10 @@ FORMS = {
     "head-shifted": Form(HEAD, "direct", targets="shifted"),
     "head-stats": Form(HEAD, "direct", BIAS + WEIGHT, options=STATS | CHUNKS),
     "head-scales": Form(HEAD, "direct", BIAS + SCALES, options=CHUNKS),
+    "distillation": Form("distillation_loss", "direct"),
+    "distillation-stats": Form("distillation_loss", "direct", FACTORS[1:], options=JSD | STATS),
+    "two-heads": Form(TWO_HEADS, "direct", BIAS, options=CHUNKS | {"beta": 1.0}),
+    "two-heads-stats": Form(TWO_HEADS, "direct", FACTORS[1:], options=JSD | STATS | CHUNKS),
 }
 FUSED_MODEL = "fused-model"
 ALL_FORMS = FORMS | {FUSED_MODEL: Form(HEAD, "fuse_head", BIAS + WEIGHT)}

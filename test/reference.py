@@ -253,6 +253,39 @@ def cross_entropy(
     return result
 
 
+class Linear:
+    """A head's logits, which may be rounded once to the type of `input` unless float32 is asked."""
+
+    def __init__(self, input, linear_weight, linear_bias, logits_dtype):
+        self.hidden, self.matrix = wide(input), wide(linear_weight)
+        bias = wide(linear_bias, self.matrix.new_zeros(len(self.matrix)))
+        self.logits = self.hidden @ self.matrix.T + bias
+
+        self.narrow = torch.finfo(input.dtype)
+        arithmetic = torch.promote_types(input.dtype, torch.float32)
+        self.narrow_step = self.narrow.eps / torch.finfo(arithmetic).eps
+        bias_size = bias.abs().nan_to_num(posinf=0)
+        self.slack = 2 * (self.hidden.abs() @ self.matrix.abs().T + bias_size)
+        if logits_dtype != torch.float32 or input.dtype == arithmetic:
+            is_exact = self.logits.to(input.dtype) == self.logits
+            rounding = torch.where(is_exact, 0, self.logits.abs() + bias_size)
+            self.slack = self.slack + rounding * (self.narrow_step / 2)
+
+    def gradients(self, of_logits, kept):
+        """The logits' gradient may be rounded once to the type of `input`."""
+        size, matrix = of_logits.value.abs(), self.matrix
+        # In float16, what is tiny beside the largest gradient is subnormal however it is scaled.
+        floor = 4 * self.narrow.tiny * size.max() * kept if size.numel() else 0
+        rows = Exact(of_logits.value, of_logits.slack + (size + floor) * self.narrow_step)
+        columns = rows.map(lambda values: values.reshape(-1, len(matrix)).T)
+        hidden = torch.where(kept, self.hidden, 0).reshape(-1, matrix.shape[1])
+        return {
+            "grad_input": Exact(rows.value @ matrix, rows.slack @ matrix.abs()),
+            "grad_linear_weight": Exact(columns.value @ hidden, columns.slack @ hidden.abs()),
+            "grad_linear_bias": columns.map(lambda values: values.sum(1)),
+        }
+
+
 def linear_cross_entropy(
     input,
     linear_weight,
@@ -266,41 +299,15 @@ def linear_cross_entropy(
     exact_logits=False,
     **options,
 ):
-    """The logits' gradient may be rounded once to the type of `input`, and so may the logits.
-
-    With `logits_dtype=torch.float32` they may not. With `exact_logits`, each is a single term, so
-    the GEMM may make no error at all, and the rest is judged as `cross_entropy` is.
-    """
-    hidden, matrix = wide(input), wide(linear_weight)
-    bias = wide(linear_bias, matrix.new_zeros(len(matrix)))
+    """With `exact_logits`, each is a single term, so the GEMM may make no error at all."""
     kept = (target.long() != options.get("ignore_index", -100)).unsqueeze(-1)
-    hidden = torch.where(kept, hidden, 0)
-    logits = hidden @ matrix.T + bias
-
-    narrow = torch.finfo(input.dtype)
-    arithmetic = torch.promote_types(input.dtype, torch.float32)
-    epsilon = torch.finfo(arithmetic).eps
-    bias_size = bias.abs().nan_to_num(posinf=0)
-    slack = 2 * (hidden.abs() @ matrix.abs().T + bias_size)
-    if logits_dtype != torch.float32 or input.dtype == arithmetic:
-        rounding = torch.where(logits.to(input.dtype) == logits, 0, logits.abs() + bias_size)
-        slack = slack + rounding * (narrow.eps / epsilon / 2)
+    linear = Linear(torch.where(kept, input, 0), linear_weight, linear_bias, logits_dtype)
+    logits, slack = linear.logits, linear.slack
     if exact_logits:
         logits, slack = logits.to(input.dtype), None
     options |= {"dim": -1, "input_slack": slack, "input_dtype": input.dtype}
     result = cross_entropy(logits, target, upstream, **options)
-
-    gradient = result["grad_input"]
-    size = gradient.value.abs()
-    # In float16, what is tiny beside the largest gradient is subnormal however it is scaled.
-    floor = 4 * narrow.tiny * size.max() * kept if size.numel() else 0
-    gradient = Exact(gradient.value, gradient.slack + (size + floor) * (narrow.eps / epsilon))
-    result["grad_input"] = Exact(gradient.value @ matrix, gradient.slack @ matrix.abs())
-    gradient = gradient.map(lambda values: values.reshape(-1, len(matrix)).T)
-    hidden = hidden.reshape(-1, matrix.shape[1])
-    result["grad_linear_weight"] = Exact(gradient.value @ hidden, gradient.slack @ hidden.abs())
-    result["grad_linear_bias"] = gradient.map(lambda values: values.sum(1))
-    return result
+    return result | linear.gradients(result["grad_input"], kept)
 
 
 def of_picks(loss, index, samples, upstream):

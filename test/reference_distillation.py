@@ -6,6 +6,7 @@ from reference import (
     ROUNDINGS,
     Exact,
     Labels,
+    Linear,
     Softmax,
     product,
     reduce,
@@ -185,39 +186,6 @@ def linear_distillation_loss(
     }
     result = distillation_loss(student.logits, teacher.logits, upstream, **options)
     return result | student.gradients(result["grad_input"], result["kept"])
-
-
-class Linear:
-    """A head's logits, which may be rounded once to the type of `input` unless float32 is asked."""
-
-    def __init__(self, input, linear_weight, linear_bias, logits_dtype):
-        self.hidden, self.matrix = wide(input), wide(linear_weight)
-        bias = wide(linear_bias, self.matrix.new_zeros(len(self.matrix)))
-        self.logits = self.hidden @ self.matrix.T + bias
-
-        self.narrow = torch.finfo(input.dtype)
-        arithmetic = torch.promote_types(input.dtype, torch.float32)
-        self.narrow_step = self.narrow.eps / torch.finfo(arithmetic).eps
-        bias_size = bias.abs().nan_to_num(posinf=0)
-        self.slack = 2 * (self.hidden.abs() @ self.matrix.abs().T + bias_size)
-        if logits_dtype != torch.float32 or input.dtype == arithmetic:
-            is_exact = self.logits.to(input.dtype) == self.logits
-            rounding = torch.where(is_exact, 0, self.logits.abs() + bias_size)
-            self.slack = self.slack + rounding * (self.narrow_step / 2)
-
-    def gradients(self, of_logits, kept):
-        """The logits' gradient may be rounded once to the type of `input`."""
-        size, matrix = of_logits.value.abs(), self.matrix
-        # In float16, what is tiny beside the largest gradient is subnormal however it is scaled.
-        floor = 4 * self.narrow.tiny * size.max() * kept if size.numel() else 0
-        rows = Exact(of_logits.value, of_logits.slack + (size + floor) * self.narrow_step)
-        columns = rows.map(lambda values: values.reshape(-1, len(matrix)).T)
-        hidden = torch.where(kept, self.hidden, 0).reshape(-1, matrix.shape[1])
-        return {
-            "grad_input": Exact(rows.value @ matrix, rows.slack @ matrix.abs()),
-            "grad_linear_weight": Exact(columns.value @ hidden, columns.slack @ hidden.abs()),
-            "grad_linear_bias": columns.map(lambda values: values.sum(1)),
-        }
 
 
 def log_softmax(input, dim):

@@ -20,7 +20,7 @@ from verdicts import REFUSED, RIGHT, assert_right, judge
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_a_backward_retried_after_a_hook_on_its_node_raised(device, form, dtype):
     """The node has run by then, and autograd has not yet released what it saved."""
-    overwrites = FORMS[form].options.get("inplace_backward")
+    overwrites = FORMS[form].overwrites_what_it_saved
     for reduction, guesses in itertools.product(REDUCTIONS, (False, True)):
         terms = (Term(form, reduction),)
         program = Program(terms, dtype, guesses, passes=(-0.5,), failing_hook="node")

@@ -359,9 +359,9 @@ def test_pointwise_entry_gives_the_override():
     assert_expected_inline(
         "\n".join(line for line in text.splitlines() if ".loss = " in line),
         """\
-  return function({.loss = "huber_loss", .targets = override::StockTargets::like_input, .dtype = override::StockDtype::input, .is_composite = false, .self = self, .target = target, .reduction = reduction, .options = {double(delta)}});
-  return function({.loss = "huber_loss", .targets = override::StockTargets::like_input, .dtype = override::StockDtype::input, .is_composite = false, .grad_output = grad_output, .self = self, .target = target, .reduction = reduction, .options = {double(delta)}});
-  return function({.loss = "l1_loss", .targets = override::StockTargets::numbers, .dtype = override::StockDtype::promoted, .is_composite = true, .self = self, .target = target, .reduction = reduction, .options = {}});""",
+  return function({.loss = "huber_loss", .targets = override::StockTargets::like_input, .dtype = override::StockDtype::input, .self = self, .target = target, .reduction = reduction, .options = {double(delta)}});
+  return function({.loss = "huber_loss", .targets = override::StockTargets::like_input, .dtype = override::StockDtype::input, .grad_output = grad_output, .self = self, .target = target, .reduction = reduction, .options = {double(delta)}});
+  return function({.loss = "l1_loss", .targets = override::StockTargets::numbers, .dtype = override::StockDtype::promoted, .self = self, .target = target, .reduction = reduction, .options = {}});""",
     )
 
 

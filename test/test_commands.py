@@ -151,6 +151,13 @@ def test_sweep_runs_both_sides_of_a_threshold_within_its_cap(tmp_path, capsys):
     assert "of 12 shapes meet the target" in capsys.readouterr().out
 
 
+def test_sweep_of_log_softmax_runs_our_kernels_along_both_dimensions(tmp_path):
+    grid = ["--log-softmax", "--classes", "30", "--thresholds", "--rows", "4"]
+    cases = run_bench(tmp_path, "sweep", *grid).cases
+    assert {"sweep-log-softmax-bf16-4x30", "sweep-log-softmax-dim0-fp32-4x30"} <= set(cases)
+    assert all(case.measurements["flashloss everywhere"].ratio for case in cases.values())
+
+
 def test_warm_runs_each_contender_in_a_process_of_its_own(capfd):
     assert bench(["warm", "ce-128k", *TINY, "--contenders", "stock", OURS, "--jobs", "2"]) == 0
     lines = {line.strip() for line in capfd.readouterr().out.splitlines()}

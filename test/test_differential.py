@@ -9,6 +9,7 @@ import random
 import pytest
 import torch
 
+import distilling
 import flashloss
 import reference
 from comparison import assert_all_close
@@ -131,9 +132,10 @@ class Draw:
         target.masked_fill_(torch.rand(target.shape, device=self.device) < share, ignore_index)
         return self.view("target", target.to(dtype))
 
-    def make_special(self, x, dim, target):
+    def make_special(self, x, dim, target, never=()):
         kinds = ("none", "masked", "offset", "confident", "ties", "wide", "nan", "garbage")
-        kind = self.pick("special", kinds, (6, 2, 1, 1, 1, 1, 0.5, 1))
+        shares = zip(kinds, (6, 2, 1, 1, 1, 1, 0.5, 1), strict=True)
+        kind = self.pick("special", kinds, [share * (kind not in never) for kind, share in shares])
         noise = torch.rand(x.shape, device=self.device)
         chosen = noise == noise.amax(dim, keepdim=True)
         if kind == "masked":
@@ -287,12 +289,64 @@ class Draw:
         x = normal((*samples[:dim], classes, *samples[dim:]), self.dtype, self.device)
         check_log_probs(self.view("input", x), *self.picks(samples, classes), **self.options)
 
+    def distillation_options(self, logits, dim):
+        """Returns class indices, whether or not they are among the options."""
+        samples = logits.select(dim, 0).shape
+        self.options["beta"] = self.pick("beta", (0.0, 0.0, 1.0, 0.5, 0.01, 0.9))
+        self.language_model_options(samples, (0.3, 2.0))
+        self.options.pop("z_loss", None)
+        self.maybe_option("teacher_logit_scale", (0.3, 2.0))
+        self.maybe_option("teacher_softcap", (1.5, 30.0))
+        self.maybe_option("return_stats", [True])
+        if self.chance("mask", 0.4):
+            self.options["mask"] = self.view("mask", torch.rand(samples, device=self.device) < 0.7)
+        target = self.labels(logits, dim, "direct")
+        if self.chance("hard labels", 0.4):
+            self.options["target"] = target
+            self.maybe_option("target_weight", (0.1, 3.0))
+        return target
+
+    def check_distillation_loss(self):
+        classes = self.classes()
+        samples = self.shape(max(3, USUAL_ELEMENTS // classes))
+        dim = self.options["dim"] = self.pick("dim", range(len(samples) + 1))
+        teacher = normal((*samples[:dim], classes, *samples[dim:]), self.dtype, self.device)
+        target = self.distillation_options(teacher, dim)
+        self.make_special(teacher, dim, target, ("nan", "garbage"))
+        distance = self.pick("distance", (3.0, 0.3, 1e-3))
+        x = teacher + normal(teacher.shape, self.dtype, self.device, distance)
+        teacher = teacher.to(self.pick("teacher dtype", (self.dtype,) * 8 + DTYPES))
+        tensors = {"input": x, "teacher": teacher}
+        distilling.check(*(self.view(*each, False) for each in tensors.items()), **self.options)
+
+    def check_linear_distillation_loss(self):
+        input, linear_weight, target = self.head()
+        self.options.pop("max_saved_bytes", None)
+        classes, hidden = len(linear_weight), self.pick("teacher hidden", (1, 8, 23))
+        *teacher, _ = head(tuple(target.shape), classes, self.dtype, self.device, hidden)
+        self.distillation_options(input.new_empty(()).expand(*target.shape, classes), -1)
+
+        def check(*arguments, **options):
+            distilling.check_linear(*arguments[:4], frozen=arguments[-1], **options)
+
+        self.check_head(check, (input, linear_weight, *teacher), None)
+
+    def check_log_softmax(self):
+        classes = self.classes()
+        samples = self.shape(max(3, USUAL_ELEMENTS // classes))
+        dim = self.pick("dim", range(len(samples) + 1))
+        x = normal((*samples[:dim], classes, *samples[dim:]), self.dtype, self.device)
+        self.make_special(x, dim, x, ("nan",))
+        layout = self.pick("upstream layout", LAYOUTS)
+        distilling.check_log_softmax(self.view("input", x, False), dim, layout)
+
     def check(self):
-        direct_only = {"linear_cross_entropy": 3, "linear_log_probs": 1, "log_probs": 1}
+        own_check = {"linear_cross_entropy": 3, "linear_log_probs": 1, "log_probs": 1}
+        own_check |= {"distillation_loss": 3, "linear_distillation_loss": 1, "log_softmax": 1}
         shares = {"cross_entropy": 10, "nll_loss": 1.5} | dict.fromkeys(POINTWISE_LOSSES, 0.8)
-        shares |= direct_only
+        shares |= own_check
         loss = self.pick("loss", [*shares], [*shares.values()])
-        if loss in direct_only:
+        if loss in own_check:
             return getattr(self, f"check_{loss}")()
         routes = routes_to(loss)
         route = self.pick("route", routes, (3, 2)[: len(routes)])

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from captures import CAPTURABLE_WRAPPERS, CAPTURES
-from forms import ALL_FORMS, FORMS, FUSED_MODEL, HEAD
+from forms import ALL_FORMS, FORMS, FUSED_MODEL, HEAD, TWO_HEADS
 from problems import DTYPES, REDUCTIONS
 from programs import Program, Term
 from surroundings import (
@@ -55,9 +55,9 @@ class Draw(random.Random):
             upstream=self.sometimes(0.25 * (not captured), UPSTREAMS, "plain"),
             coefficient=self.choice((1.0, 1.0, 0.5, 4.0)),
         )
-        if form.loss in ("cross_entropy", HEAD) and dtype == torch.float32:
+        if form.loss in ("cross_entropy", HEAD, TWO_HEADS) and dtype == torch.float32:
             term = replace(term, autocasts=self.chance(0.15))
-        if form.loss == HEAD:
+        if form.loss in (HEAD, TWO_HEADS):
             term = replace(term, frozen=self.sometimes(0.3, [("input",), ("linear_weight",)], ()))
         if name == FUSED_MODEL and not captured:
             touch = self.sometimes(0.5, TOUCHES, "untouched")

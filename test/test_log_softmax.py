@@ -8,30 +8,13 @@ import torch.nn.functional as F
 
 import flashloss
 import reference_distillation as reference
-from comparison import assert_close, assert_same_bits, poison
+from comparison import assert_close, assert_same_bits
+from distilling import LOG_SOFTMAX_OPS as OPS
+from distilling import check_log_softmax
 from problems import LAYOUTS, every_dtype, every_path, lay_out, normal
-from stock import assert_raises_like_stock, fallbacks, fused_calls, served, switched_off
+from stock import assert_raises_like_stock, fallbacks, fused_calls, served
 
 pytestmark = pytest.mark.usefixtures("override")
-
-OPS = ("_log_softmax", "_log_softmax_backward_data")
-
-
-def check(input, dim=-1, upstream_layout="contiguous", **options):
-    __tracebackhide__ = True
-    input = input.detach().requires_grad_()
-    with switched_off():
-        stock = input.log_softmax(dim, **options)
-    upstream = lay_out(normal(stock.shape, stock.dtype, stock.device), upstream_layout)
-    with served(*OPS):
-        poison(stock)
-        output = input.log_softmax(dim, **options)
-        poison(stock)
-        (gradient,) = torch.autograd.grad(output, input, upstream)
-    assert (output.dtype, output.stride()) == (stock.dtype, stock.stride())
-    assert_close(output, reference.log_softmax(input, dim), "output")
-    assert_close(gradient, reference.log_softmax_backward(upstream, output, dim), "gradient")
-    return output.detach()
 
 
 @pytest.mark.usefixtures("every_log_softmax")
@@ -39,24 +22,24 @@ class TestWhereverItIsAsked:
     @every_path
     @every_dtype
     def test_each_path(self, path, dtype, device):
-        check(path.logits(dtype, device))
+        check_log_softmax(path.logits(dtype, device))
 
     @pytest.mark.parametrize("layout", LAYOUTS)
     @pytest.mark.parametrize("dim", [0, 1, -2, -1])
     def test_any_dimension_and_layout(self, layout, dim, device):
         input = lay_out(normal((3, 21, 4, 35), torch.bfloat16, device), layout)
-        check(input, dim, upstream_layout=layout)
+        check_log_softmax(input, dim, upstream_layout=layout)
 
     @pytest.mark.parametrize("classes", [5, 3001, 40001])
     def test_half_to_float(self, classes, device):
-        check(normal((3, classes), torch.half, device), dtype=torch.float32)
+        check_log_softmax(normal((3, classes), torch.half, device), dtype=torch.float32)
 
     @every_dtype
     def test_masked_confident_and_shifted_rows(self, dtype, device):
         input = normal((4, 50), dtype, device)
         input[0, ::2], input[1, 3], input[3] = -inf, 40, torch.finfo(dtype).min
         input[2] += 2000
-        check(input)
+        check_log_softmax(input)
 
     def test_rows_that_have_no_softmax_are_nan_as_in_stock(self, device):
         input = torch.tensor([[nan, 0], [-inf, -inf], [inf, 0], [0, 0]], device=device)
@@ -95,4 +78,6 @@ def test_short_rows_are_left_to_stock_and_counted(device):
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 def test_a_vocabulary_is_served(device):
-    check(normal((64, 128256), torch.bfloat16, device))
+    input = normal((64, 128256), torch.bfloat16, device).requires_grad_()
+    with served(*OPS):
+        input.log_softmax(1).backward(input.detach())

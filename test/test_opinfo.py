@@ -109,6 +109,21 @@ def test_derivatives_of_samples(samples, name, check):
                 assert check(loss, args, fast_mode=True)
 
 
+@pytest.mark.usefixtures("every_log_softmax")
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+def test_log_softmax(databases, device, dtype):
+    op = databases[0]["log_softmax"]
+    samples = [each for each in op.sample_inputs("cpu", dtype, True) if each.input.dim() > 0]
+    assert samples
+    for sample in samples:
+        args = copied((sample.input, *sample.args), device)
+        if args[0].numel() > 0:
+            assert_served_like_stock(with_gradients(op.op), *args)
+            if dtype == torch.float64:
+                with served("_log_softmax", "_log_softmax_backward_data"):
+                    assert gradcheck(op.op, args) and gradgradcheck(op.op, args)
+
+
 def test_error_inputs_of_functions(databases, device):
     ops = [op_info(databases, name) for name in MODULES]
     errors = [

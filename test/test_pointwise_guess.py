@@ -37,9 +37,12 @@ def problem(device, loss=BCE, shape=(9, 40), dtype=torch.float32):
     return POINTWISE_LOSSES[loss].problem(shape, dtype, device)
 
 
-@pytest.mark.parametrize(
-    ("loss", "route"), [(loss, route) for loss in POINTWISE_LOSSES for route in routes_to(loss)]
-)
+# The backward of this one never reads the target, so `hits` cannot tell a miss.
+SIGNS_ONLY = ("l1_loss", "override")
+ROUTES = [(loss, route) for loss in POINTWISE_LOSSES for route in routes_to(loss)]
+
+
+@pytest.mark.parametrize(("loss", "route"), [each for each in ROUTES if each != SIGNS_ONLY])
 def test_a_steady_upstream_value_is_guessed(device, loss, route):
     with one_pass():
         assert hits(loss, *problem(device, loss), route)
@@ -111,3 +114,28 @@ def test_a_checkpointed_loss_is_right_after_a_guess(device):
             x.grad = None
             value.backward()
             assert_close(x.grad, expected)
+
+
+@pytest.mark.parametrize("guesses", [False, True])
+@pytest.mark.parametrize("upstream", [1.0, -2.0, 0.0, 2.0**-30, 2.0**15])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_l1_of_a_state_that_is_updated_in_place(guesses, upstream, dtype, device):
+    """Stock saves the difference, so a program may go on with both arguments."""
+    start, target = torch.randn(2, 3000, device=device).to(dtype)
+    start.requires_grad_()
+
+    def gradient(factor):
+        state, goal, losses = start * 1, target.clone(), []
+        for _ in range(2):
+            losses.append(torch.nn.functional.l1_loss(state, goal))
+            state += 0.5
+            goal.neg_()
+        return torch.autograd.grad(losses, start, [losses[0].new_full((), factor)] * 2)[0]
+
+    expected = gradient(1024.0)
+    flashloss.reset_stats()
+    with flashloss.enabled(device), one_pass(guesses):
+        for _ in range(3):
+            gradient(upstream)  # which is guessed next, and must not wipe the signs out
+        torch.testing.assert_close(gradient(1024.0), expected)
+    assert flashloss.stats()["l1_loss"] == {"fused": 8, "fallbacks": {}}

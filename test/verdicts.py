@@ -38,12 +38,13 @@ def allowed_errors(program):
             yield our_error("modified|changes")
             if not has_hooks(term):
                 yield "modified by an inplace operation"
-        if term.change in RELEASES and not copied:
+        # The override of kl_div lets a program write to its input, but keeps that memory.
+        if term.change in RELEASES and (not copied or term.form == "override-kl"):
             yield our_error("storage|free")
         if term.change in OF_SHAPE and not copied:
             yield our_error("shape")
             yield "Recomputed values .* have different metadata"  # as for stock's saved tensors
-        if form.options.get("inplace_backward") and program.failing_hook and not program.retains:
+        if form.overwrites_what_it_saved and program.failing_hook and not program.retains:
             yield our_error("inplace_backward")
 
 

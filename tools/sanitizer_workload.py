@@ -194,6 +194,36 @@ def a_ring_that_goes_round() -> None:
     head_step(flashloss.linear_cross_entropy, torch.bfloat16, (3, 192 * 200, 136), gradients=1)
 
 
+def row_operations(dtype: torch.dtype) -> None:
+    """Their kernel depends on the bytes of all the inputs' rows together."""
+    firsts = first_of_each_kernel(2 * dtype.itemsize)
+    names = ("tiles", "warps", "block", "cluster", *["many slices"] * (dtype == torch.float32))
+    shapes = [(firsts[name], "contiguous") for name in names]
+    shapes += [(firsts["cluster"] + 7, "contiguous"), (33, "transposed"), (2049, "transposed")]
+    loss, scale = flashloss.distillation_loss, torch.tensor(0.5, device=DEVICE)
+    ops._set_setting("every_log_softmax", 1)
+    for classes, layout in shapes:
+        x, teacher = (matrix(3, classes, layout, dtype) for _ in range(2))
+        target = labels(3, classes)
+        with guessing():
+            step(loss, x, teacher, target=target)
+            step(loss, x, x, beta=0.5, upstream=2.0)
+        step(loss, x, teacher, beta=1.0, target=target, target_weight=0.5, return_stats=True)
+        step(loss, x, teacher, logit_scale=scale, softcap=9.0)
+        with flashloss.enabled(DEVICE):
+            step(lambda input, _: input.log_softmax(1), x, teacher)
+            step(lambda input, _: input.log_softmax(1, dtype=torch.float32), x, teacher)
+    with new_tensors_holding_nan():
+        weight, teacher_weight = (random((firsts["block"], 8), dtype) for _ in range(2))
+
+        def two_heads(input: Tensor, teacher: Tensor) -> Tensor:
+            return flashloss.linear_distillation_loss(
+                input, weight, teacher, teacher_weight, logits_dtype=torch.float32
+            )
+
+        step(two_heads, random((3, 8), dtype), random((3, 8), dtype))
+
+
 def nll(dtype: torch.dtype) -> None:
     for layout in ("contiguous", "transposed"):
         step(flashloss.nll_loss, matrix(301, 35, layout, dtype), labels(301, 35))
@@ -236,7 +266,7 @@ def pointwise(dtype: torch.dtype) -> None:
 def main() -> None:
     torch.manual_seed(0)
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-        for family in (cross_entropy, linear, heads, nll, pointwise):
+        for family in (cross_entropy, linear, heads, row_operations, nll, pointwise):
             family(dtype)
     the_rest_of_cross_entropy()
     a_ring_that_goes_round()

@@ -62,10 +62,11 @@ void ForwardRecord::check_before_unpacking() const {
 
 void ForwardRecord::check(const Members& members,
                           c10::function_ref<bool(const at::Tensor&)> read) const {
-  TORCH_CHECK(!overwritten_,
-              "flashloss: an earlier backward of this loss wrote its gradient over the logits, as "
-              "inplace_backward allows. Compute the loss again, or pass retain_graph=True to that "
-              "backward");
+  TORCH_CHECK(
+      !overwritten_,
+      "flashloss: an earlier backward of this loss wrote its gradient over a saved tensor, as "
+      "inplace_backward and l1_loss do. Compute the loss again, or pass retain_graph=True to that "
+      "backward");
   for (const Witness& witness : witnesses_) {
     const at::Tensor& tensor = *members.tensors[witness.place].tensor;
     TORCH_CHECK(tensor.defined() &&

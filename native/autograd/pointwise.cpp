@@ -45,6 +45,10 @@ struct Pointwise : LossOf<Pointwise> {
   at::ScalarType dtype = at::kFloat;
   bool stock_saves_arguments = true;
   double share_of_mean = 1;  // that a part has
+  // If so, the forward reads `arguments`, and writes a positive multiple of their difference's
+  // signs into problem.input, whose target is 0. L1's gradient is the same for that problem.
+  bool holds_signs = false;
+  PointwiseProblem arguments;
 
   // The tensors are in stock's order.
   void visit(Members& members) override {
@@ -58,6 +62,7 @@ struct Pointwise : LossOf<Pointwise> {
     members("second_option", problem.second_option);
     members("reduction", problem.reduction);
     members("dtype", dtype);
+    members("holds_signs", holds_signs);
   }
 
   bool saves_as_stock() const override { return stock_saves_arguments; }
@@ -68,15 +73,21 @@ struct Pointwise : LossOf<Pointwise> {
     if (!step.eager) return {dispatch::_pointwise_forward(problem)};
     GradientGuess guess;
     if (can_guess(step)) guess = GradientGuess::make(step, problem.input, kind());
-    if (guess.for_kernel) guess.gradient = at::empty_like(problem.input);
+    if (guess.for_kernel && !holds_signs) guess.gradient = at::empty_like(problem.input);
     early = guess.as_early_work();
+    if (holds_signs) {
+      return {ops::pointwise_forward(arguments, dtype, {guess.for_kernel, problem.input, true})};
+    }
     return {ops::pointwise_forward(problem, dtype, {guess.for_kernel, guess.gradient})};
   }
 
   Tensors backward(const Step& step, const Tensors& upstream) override {
     const std::array<bool, 2> needed = {step.needed[0], step.needed[1]};
-    const GradientGuess guess =
-        step.eager ? GradientGuess::take(step, early, kind()) : GradientGuess();
+    GradientGuess guess = step.eager ? GradientGuess::take(step, early, kind()) : GradientGuess();
+    if (guess.for_kernel && holds_signs) {
+      if (!step.claim_to_overwrite(problem.input)) guess = {};
+      guess.gradient = problem.input.detach();
+    }
     const auto [input, target] = step.eager
                                      ? ops::pointwise_backward(upstream[0], needed, problem,
                                                                {guess.for_kernel, guess.gradient})
@@ -132,9 +143,41 @@ Tensor broadcast_input(const PointwiseProblem& problem) {
   return grows ? problem.input.expand_symint(shape) : problem.input;
 }
 
+// A tensor that passes its gradient on to `original`, but holds `values`, and has a version of its
+// own.
+Tensor stand_in(const Tensor& original, const Tensor& values) {
+  if (!needs_gradient(original)) return values;
+  const Tensor alias = at::_unsafe_view(original, original.sizes());
+  alias.set_data(values);
+  return alias;
+}
+
+// Frees the backward from the arguments that stock's does not read.
+void save_no_more_than(core::StockSaves saves, Pointwise& loss) {
+  using Saves = core::StockSaves;
+  Tensor &input = loss.problem.input, &target = loss.problem.target;
+  const bool learns_target = needs_gradient(target);
+  loss.stock_saves_arguments = saves == Saves::kArguments;
+  if (loss.stock_saves_arguments || !(needs_gradient(input) || learns_target)) return;
+  if (saves == Saves::kSignsOfDifference) {
+    loss.holds_signs = true;
+    loss.arguments = loss.problem;
+    input = stand_in(input, at::empty_like(input));
+    target = learns_target ? stand_in(target, target.new_zeros({}).expand(target.sizes()))
+                           : at::scalar_tensor(0, input.scalar_type());
+    return;
+  }
+  if (saves == Saves::kNeither) target = target.clone();
+  if (!learns_target) {
+    input = stand_in(input, input);  // its own gradient does not depend on its values
+  } else if (saves == Saves::kNeither) {
+    input = input.clone();
+  }
+}
+
 }  // namespace
 
-Tensor pointwise_loss(const PointwiseProblem& problem, std::optional<StockNode> stock) {
+Tensor pointwise_loss(const PointwiseProblem& problem, std::optional<at::ScalarType> stock_dtype) {
   ops::check_float("input", problem.input);
   const ops::PointwiseRules rules = ops::pointwise_rules(problem);
   Pointwise loss;
@@ -149,8 +192,8 @@ Tensor pointwise_loss(const PointwiseProblem& problem, std::optional<StockNode> 
   }
   const bool is_batch_mean = rules.has_batch_mean && problem.reduction == "batchmean";
   if (is_batch_mean) own.reduction = "sum";
-  loss.dtype = stock ? stock->dtype : ops::direct_loss_type(own);
-  loss.stock_saves_arguments = !stock || stock->saves_arguments;
+  loss.dtype = stock_dtype ? *stock_dtype : ops::direct_loss_type(own);
+  if (stock_dtype) save_no_more_than(rules.stock_saves, loss);
 
   const Tensor result = differentiate(std::move(loss))[0];
   return is_batch_mean && problem.input.dim() > 0 ? result / problem.input.sym_size(0) : result;

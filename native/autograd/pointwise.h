@@ -4,12 +4,8 @@
 
 namespace flashloss::autograd {
 
-// What the override tells of the autograd node that ours stands in for.
-struct StockNode {
-  at::ScalarType dtype;  // of its loss
-  bool saves_arguments;  // as ours does, and not results on the way
-};
-
-at::Tensor pointwise_loss(const PointwiseProblem& problem, std::optional<StockNode> stock = {});
+// The override gives the dtype of stock's loss. The backward then needs no more than stock's does.
+at::Tensor pointwise_loss(const PointwiseProblem& problem,
+                          std::optional<at::ScalarType> stock_dtype = {});
 
 }  // namespace flashloss::autograd

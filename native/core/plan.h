@@ -14,6 +14,14 @@ struct PlanCall {
   Values class_weight;
   double* kept_weight = nullptr;  // where to leave the kept targets' weight, if it is wanted
   Guess guess;
+  // If the second is not 0, a guess is always made, and lies between these.
+  double smallest_guess = 0, largest_guess = 0;
+
+  FLASHLOSS_INLINE void make_guess(const UpstreamHistory* histories) const {
+    guess.make(histories);
+    if (largest_guess == 0) return;
+    *guess.guessed = {std::fmin(std::fmax(guess.guessed->value, smallest_guess), largest_guess), 1};
+  }
 
   FLASHLOSS_INLINE double weight_of(int64_t sample) const {
     const Label label = targets.at(sample);

@@ -11,8 +11,10 @@ void plan_gradient(const core::PlanCall& call) {
     *call.kept_weight =
         parallel_sum_of_terms(call.samples, [&](int64_t sample) { return call.weight_of(sample); });
   }
-  with_history(call.guess, [](const core::Guess& guess, core::UpstreamHistory* history) {
-    guess.make(history);
+  with_history(call.guess, [&](const core::Guess& guess, core::UpstreamHistory* history) {
+    core::PlanCall own = call;
+    own.guess = guess;
+    own.make_guess(history);
   });
 }
 

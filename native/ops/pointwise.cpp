@@ -58,7 +58,7 @@ core::PointwiseCall checked_call(const PointwiseProblem& problem, const core::Gu
 }
 
 void run(core::PointwiseCall& call, const PointwiseProblem& problem, const at::Tensor& upstream,
-         Operands outputs) {
+         Operands outputs, const core::PlanCall& plan = {}) {
   const c10::Device device = problem.input.device();
   const Operands inputs = {{problem.input, call.input},
                            {on_device(problem.target, device), call.target},
@@ -73,7 +73,7 @@ void run(core::PointwiseCall& call, const PointwiseProblem& problem, const at::T
     call.divisor = {.stored = binding.values(problem.divisor, {}), .number = double(call.count)};
   }
   if (call.guess.role == core::Guess::Role::kMake) {
-    kernels::plan_gradient(device, {.guess = call.guess});
+    kernels::plan_gradient(device, plan);
     call.upstream = {&call.guess.guessed->value, core::Dtype::kDouble};
   }
   call.shares_upstream = call.upstream && call.count > 0 &&
@@ -92,6 +92,7 @@ PointwiseRules pointwise_rules(std::string_view name, double first_option, doubl
     rules.pairing = loss.kPairing;
     rules.mean_divides_by_weight = loss.kMeanDividesByWeight;
     rules.has_batch_mean = loss.kHasBatchMean;
+    rules.stock_saves = loss.stock_saves();
     rules.unmet_need = loss.unmet_need();
   });
   return rules;
@@ -142,8 +143,16 @@ at::Tensor pointwise_forward(const PointwiseProblem& problem, at::ScalarType dty
                                   : at::empty_like(like_target ? problem.target : input, dtype);
   if (input.is_meta()) return loss;
   if (reduces) call.reduced_loss = output_values(loss);
-  run(call, problem, {},
-      {{reduces ? at::Tensor() : loss, call.losses}, {guessed.buffer, call.grad_input}});
+  core::PlanCall plan{.guess = guessed.guess};
+  at::Tensor upstream;
+  if (guessed.keeps_signs) {
+    const double divisor = problem.reduction == "mean" ? std::max<int64_t>(input.numel(), 1) : 1;
+    plan.smallest_guess = divisor * (input.scalar_type() == at::kHalf ? 0x1p-24 : 0x1p-100);
+    plan.largest_guess = divisor * 0x1p15;
+    if (!guessed.guess) upstream = at::full({}, divisor, input.options().dtype(at::kDouble));
+  }
+  run(call, problem, upstream,
+      {{reduces ? at::Tensor() : loss, call.losses}, {guessed.buffer, call.grad_input}}, plan);
   return loss;
 }
 

@@ -13,6 +13,7 @@ struct PointwiseRules {
   core::Pairing pairing;
   bool mean_divides_by_weight;
   bool has_batch_mean;
+  core::StockSaves stock_saves;
   const char* unmet_need;
 };
 
@@ -31,6 +32,9 @@ at::ScalarType direct_loss_type(const PointwiseProblem& problem);
 struct GuessedGradient {
   core::Guess guess;
   at::Tensor buffer;
+  // Makes the forward write it even without a guess, for a positive upstream value that keeps
+  // slopes of 1 apart from 0.
+  bool keeps_signs = false;
 };
 
 at::Tensor pointwise_forward(const PointwiseProblem& problem, at::ScalarType dtype,

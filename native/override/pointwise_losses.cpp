@@ -82,8 +82,7 @@ Tensor serve_pointwise(const AtenPointwiseCall& call) {
   if (call.grad_output.defined()) {
     return std::get<0>(ops::pointwise_backward(call.grad_output, {true, false}, problem));
   }
-  return autograd::pointwise_loss(
-      problem, {{.dtype = stock_dtype(call), .saves_arguments = !call.is_composite}});
+  return autograd::pointwise_loss(problem, stock_dtype(call));
 }
 
 }  // namespace flashloss::override

@@ -14,7 +14,6 @@ struct AtenPointwiseCall {
   const char* loss;
   StockTargets targets;
   StockDtype dtype;
-  bool is_composite;
 
   Tensor grad_output;  // of a backward operator
   Tensor self, target;

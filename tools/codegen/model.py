@@ -47,7 +47,6 @@ class StockPointwise:
     loss: PointwiseLoss
     targets: str
     dtype: str
-    is_composite: bool
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,6 @@ def _pointwise_adapter(schema: FunctionSchema, stock: StockPointwise) -> Iterato
         f'.loss = "{stock.loss.operator.name}"',
         f".targets = override::StockTargets::{stock.targets}",
         f".dtype = override::StockDtype::{stock.dtype}",
-        f".is_composite = {str(stock.is_composite).lower()}",
         *(f".{name} = {name}" for name in _POINTWISE_MEMBERS if name in names),
         f".options = {{{options}}}",
     ]

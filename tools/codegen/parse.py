@@ -132,7 +132,7 @@ def _pointwise_overrides(loss: PointwiseLoss, entry: Entry) -> Iterator[Override
     _require_known("kind of targets", [entry["targets"]], STOCK_TARGETS)
     _require_known("dtype", [entry["dtype"]], STOCK_DTYPES)
     name = loss.operator.name
-    stock = StockPointwise(loss, entry["targets"], entry["dtype"], aten.is_composite(name))
+    stock = StockPointwise(loss, entry["targets"], entry["dtype"])
 
     def override(schema: FunctionSchema, out: str | None, keys: dict[str, str]) -> Override:
         given = {argument.name for argument in schema.arguments.flat_all} - {"grad_output", "self"}
@@ -146,7 +146,7 @@ def _pointwise_overrides(loss: PointwiseLoss, entry: Entry) -> Iterator[Override
 
     # The Autograd key gives the loss our node, and with it the one-pass gradient. The other serves
     # calls that skip autograd, and at a backend's key a composite would stop being decomposed.
-    below = {"BackendSelect": "redispatch"} if stock.is_composite else _AT_BACKEND
+    below = {"BackendSelect": "redispatch"} if aten.is_composite(name) else _AT_BACKEND
     yield override(aten.schema(name), entry.get("out"), {"Autograd": "previous_kernel"} | below)
     if "backward_out" in entry:
         yield override(aten.schema(f"{name}_backward"), entry["backward_out"], _AT_BACKEND)

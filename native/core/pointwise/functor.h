@@ -14,6 +14,10 @@ enum class Pairing {
   kSymmetric,
 };
 
+// What stock's backward reads of a loss's arguments. A program may overwrite the rest before then,
+// so the override must not need more.
+enum class StockSaves { kArguments, kTarget, kNeither, kSignsOfDifference };
+
 // What a functor inherits unless it says otherwise. Its constructor takes the scalar options of its
 // schema, in their order, and runs on the host.
 struct PointwiseLoss {
@@ -21,6 +25,8 @@ struct PointwiseLoss {
   static constexpr bool kNeedsUnitInterval = false;    // of x and y
   static constexpr bool kMeanDividesByWeight = false;  // by its sum, in place of the count
   static constexpr bool kHasBatchMean = false;
+
+  StockSaves stock_saves() const { return StockSaves::kArguments; }
 
   // What invalid options lack, such as "a positive delta"; or null.
   const char* unmet_need() const { return nullptr; }

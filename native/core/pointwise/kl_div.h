@@ -14,6 +14,8 @@ struct KlDivergence : PointwiseLoss {
 
   explicit KlDivergence(bool log_target) : log_target(log_target) {}
 
+  StockSaves stock_saves() const { return log_target ? StockSaves::kNeither : StockSaves::kTarget; }
+
   template <class M, class V>
   FLASHLOSS_INLINE V loss(V x, V y, V) const {
     return weighted<M>(probability<M>(y), finite_log<M>(y) - x);

@@ -7,6 +7,8 @@ namespace flashloss::core {
 struct AbsoluteError : LossOfDifference<AbsoluteError> {
   static constexpr bool kMeanDividesByWeight = true;
 
+  StockSaves stock_saves() const { return StockSaves::kSignsOfDifference; }
+
   template <class M, class V>
   static FLASHLOSS_INLINE V of_difference(V d) {
     return M::abs(d);

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kBlockThreads) plan(core::PlanCall call, Launc
   }
   grid_sum(weight, launch.scratch, [&](double sum) {
     if (call.kept_weight) *call.kept_weight = sum;
-    call.guess.make(launch.histories);
+    call.make_guess(launch.histories);
   });
 }
 

@@ -11,10 +11,12 @@ from .case import OURS, Case, WallTime
 from .workloads.base import DTYPE_NAMES, Workload
 from .workloads.compiled import COMPILE_ALONE, CompiledGptStep, CompiledHead, CompiledLoss
 from .workloads.cross_entropy import CrossEntropy, LossWithGradient, TwoLosses
+from .workloads.distillation import Distillation, LinearDistillation
 from .workloads.head import BARE_GEMMS
 from .workloads.hugging_face import CausalLmLoss, TrainingStep
 from .workloads.linear import UNFUSED, LinearCrossEntropy
 from .workloads.log_probs import LinearLogProbs
+from .workloads.log_softmax import LogSoftmax
 from .workloads.simple_losses import (
     L1,
     Bce,
@@ -62,6 +64,7 @@ class Catalog:
             *self._cpu(),
             *self._linear(),
             *self._log_probs(),
+            *self._distillation(),
             *self._compiled(),
             *self._hugging_face(),
             *self._accuracy(),
@@ -124,6 +127,10 @@ class Catalog:
         ]:
             workload = self._ce(*shape, backward=False)
             yield Case(f"forward-{name}", "forward", workload, target=target)
+        wide = self._ce(4096, 128256, dtype=_FP32, backward=False)
+        yield Case("forward-128k-fp32", "forward", wide, target=1.00)
+        soft = self._ce(65536, 1000, probabilities=True, backward=False)
+        yield Case("forward-probabilities", "forward", soft, target=1.04)
 
     def _variants(self) -> Iterator[Case]:
         plain = self._ce(8192, 128256)
@@ -203,6 +210,28 @@ class Catalog:
             yield Case(
                 f"log-probs-{name}", "log-probs", workload, clock, BARE_GEMMS, target, target_bytes
             )
+
+    def _distillation(self) -> Iterator[Case]:
+        rows: list[tuple[str, Workload, float]] = [
+            ("distillation-kl", Distillation(self._shape(4096, 128256), _BF16), 1.20),
+            ("distillation-jsd", Distillation(self._shape(4096, 128256), _BF16, beta=0.5), 2.2),
+            ("log-softmax-forward", LogSoftmax(self._shape(8192, 128256), _BF16, False), 1.10),
+            ("log-softmax", LogSoftmax(self._shape(8192, 128256), _BF16), 1.10),
+        ]
+        for name, workload, target in rows:
+            yield Case(name, "distillation", workload, target=target)
+        tokens, hidden, teacher_hidden, vocabulary = self._shape(8192, 2048, 4096, 128256)
+        for name, beta, logits_dtype, target in [
+            ("kl", 0.0, None, 1.15),
+            ("jsd", 0.5, None, 1.25),
+            ("kl-fp32", 0.0, _FP32, 1.30),
+            ("jsd-fp32", 0.5, _FP32, 1.40),
+        ]:
+            heads = LinearDistillation(
+                tokens, hidden, teacher_hidden, vocabulary, beta, logits_dtype
+            )
+            clock = WallTime(steps=1, rounds=9)
+            yield Case(f"two-heads-{name}", "two-heads", heads, clock, BARE_GEMMS, target, 3 * _GIB)
 
     def _compiled(self) -> Iterator[Case]:
         is_shrunk = self._shrink > 1
