@@ -26,12 +26,15 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "large: needs over 10 GiB of GPU memory")
+    config.addinivalue_line("markers", "xdist_group: runs in the same process as its namesakes")
 
 
 def pytest_itemcollected(item):
     # So that `-k cuda` selects every GPU test, whether or not it has the device in its id.
     if "cuda" in item.fixturenames:
         item.extra_keyword_matches.add("cuda")
+    if item.get_closest_marker("large"):  # two at once might not fit the GPU
+        item.add_marker(pytest.mark.xdist_group("large"))
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import torch
 
 import flashloss
-import reference_distillation as reference
+import reference
 from comparison import assert_all_close, assert_close, assert_same_bits, noting, poison
 from problems import labels_for, lay_out, normal, uniform
 from routes import CALLS_UNTIL_HIT, by_name, differentiate, one_pass

@@ -7,7 +7,7 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 import flashloss
-import reference_distillation as reference
+import reference
 from comparison import assert_all_close, assert_same_bits, assert_value
 from distilling import BETAS, check, every_option, run
 from problems import (

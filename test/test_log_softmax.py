@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import flashloss
-import reference_distillation as reference
+import reference
 from comparison import assert_close, assert_same_bits
 from distilling import LOG_SOFTMAX_OPS as OPS
 from distilling import check_log_softmax

@@ -1,19 +1,10 @@
-"""Distillation and log_softmax in float64, in the manner of reference.py."""
+"""Distillation and log_softmax."""
 
 import torch
 
-from reference import (
-    ROUNDINGS,
-    Exact,
-    Labels,
-    Linear,
-    Softmax,
-    product,
-    reduce,
-    row_sum,
-    transform,
-    wide,
-)
+from .class_losses import Labels, Softmax, row_sum, transform
+from .exact import ROUNDINGS, Exact, product, reduce, wide
+from .heads import Linear
 
 FLOAT64_EPSILON = torch.finfo(torch.float64).eps
 
