@@ -67,7 +67,7 @@ def guessing() -> Iterator[None]:
     ops._set_setting("one_pass_min_bytes", earlier)
 
 
-def step(loss: Callable[..., Any], input: Tensor, target: Tensor, **options: Any) -> None:
+def step(loss: Callable[..., Any], input: Tensor, target: Tensor, /, **options: Any) -> None:
     upstream = options.pop("upstream", 1.0)
     leaves = [input.detach().requires_grad_(), *([target] if target.requires_grad else [])]
     result = loss(leaves[0], target, **options)
