@@ -112,7 +112,7 @@ def assert_served_like_stock(function, *args, **kwargs):
 
 
 def assert_raises_like_stock(function, *args, **kwargs):
-    errors = (RuntimeError, ValueError, IndexError)
+    errors = (RuntimeError, ValueError, IndexError, TypeError)
     with switched_off(), pytest.raises(errors) as stock:
         function(*args, **kwargs)
     with pytest.raises(errors) as ours:

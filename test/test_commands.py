@@ -130,13 +130,14 @@ def test_results_survive_a_crash_and_no_profiler_precedes_wall_times(tmp_path, m
         raise KeyboardInterrupt
 
     monkeypatch.setattr(meters, "kernel_seconds", crash)
+    timed_by_clock = ["small-forward", "small-step"]
     with pytest.raises(KeyboardInterrupt):
-        run_bench(tmp_path, "ce-128k", "small", "--contenders", OURS)
-    assert list(Results.load(tmp_path / "results.json").cases) == ["small-forward", "small-step"]
+        run_bench(tmp_path, "ce-128k", *timed_by_clock, "--contenders", OURS)
+    assert list(Results.load(tmp_path / "results.json").cases) == timed_by_clock
 
 
 def test_skip_leaves_out_cases_and_contenders(tmp_path):
-    skip = ["--skip", "forward-50k", "*-1000/stock"]
+    skip = ["--skip", "forward-50k", "*-fp32", "*-probabilities", "*-1000/stock"]
     cases = run_bench(tmp_path, "forward", *skip, "--contenders", "stock", OURS).cases
     measured = {name: list(case.measurements) for name, case in cases.items()}
     assert measured == {"forward-128k": ["stock", OURS], "forward-1000": [OURS]}

@@ -210,13 +210,19 @@ def test_loss_may_be_changed_in_place(device, loss, reduction):
 
 
 @pytest.mark.parametrize("changed", [0, 1], ids=["input", "target"])
-def test_argument_changed_before_backward_raises(device, loss, changed):
-    args = [tensor.clone() for tensor in loss.arguments(device)]
-    with served(loss.forward_op):
+def test_argument_changed_before_backward(device, loss, changed):
+    def change_then_differentiate(*leaves):
+        args = [tensor.clone() for tensor in leaves]
         value = loss.function(*args)
-    args[changed].zero_()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        value.backward()
+        args[changed].zero_()
+        return value, *torch.autograd.grad(value, leaves[0])
+
+    may_change = {"l1_loss": (0, 1), "kl_div": (0,)}  # Stock's backward does not read these.
+    if changed in may_change.get(loss.forward_op, ()):
+        assert_served_like_stock(change_then_differentiate, *loss.arguments(device))
+    else:
+        with served(loss.forward_op), pytest.raises(RuntimeError, match="modified by an inplace"):
+            change_then_differentiate(*loss.arguments(device))
 
 
 @pytest.mark.parametrize("input_too", [False, True])

@@ -142,7 +142,9 @@ def compare_training(*arguments, tolerance=1e-4, **options):
         ("SFT", "llama", {"gradient_accumulation_steps": 2}),
         ("SFT", "granite", {"packing": True, "packing_strategy": "wrapped", "max_length": 12}),
         ("SFT", "llama", {"packing": True, "max_length": 24, "lora": True}),
-        ("DPO", "phi", {"use_weighting": True}),
+        # The weights make the gradient tiny. After a small step, rounding alone would decide
+        # which answer has the greater reward.
+        ("DPO", "phi", {"use_weighting": True, "learning_rate": 1.0}),
         ("DPO", "gemma2", {"lora": True}),
         ("KTO", "llama", {}),
         ("GRPO", "llama", {"beta": 0.1, "top_entropy_quantile": 0.5}),
