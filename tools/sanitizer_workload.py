@@ -197,7 +197,7 @@ def a_ring_that_goes_round() -> None:
 def row_operations(dtype: torch.dtype) -> None:
     """Their kernel depends on the bytes of all the inputs' rows together."""
     firsts = first_of_each_kernel(2 * dtype.itemsize)
-    names = ("tiles", "warps", "block", "cluster", *["many slices"] * (dtype == torch.float32))
+    names = ("warp", "warps", "block", "cluster", *["many slices"] * (dtype == torch.float32))
     shapes = [(firsts[name], "contiguous") for name in names]
     shapes += [(firsts["cluster"] + 7, "contiguous"), (33, "transposed"), (2049, "transposed")]
     loss, scale = flashloss.distillation_loss, torch.tensor(0.5, device=DEVICE)
