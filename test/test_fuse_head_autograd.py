@@ -223,6 +223,32 @@ def test_compiled_model_may_overwrite_an_added_bias_before_the_loss():
     assert_fused(model, stock, make_batch(), run=run)
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize("before_the_head", [False, True])
+def test_compiled_model_may_overwrite_the_heads_weight(before_the_head, backend):
+    def forward(model, input_ids, labels):
+        def halve_weight():
+            with torch.no_grad():
+                model.lm_head.weight.mul_(0.5)
+
+        if before_the_head:
+            halve_weight()
+        logits = model.lm_head(model.model.embed_tokens(input_ids)) / 2
+        if not before_the_head:
+            halve_weight()
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten()), logits
+
+    torch.compiler.reset()
+    stock = type("Overwriting", (Processed,), {"forward": forward})(make_model().config)
+    model, batch = fuse_head(copy.deepcopy(stock), fuse_evaluation=True), make_batch()
+    flashloss.reset_stats()
+    # Under autograd, stock refuses a write to the weight that its head has saved.
+    with torch.no_grad():
+        loss, logits = torch.compile(model, backend=backend, fullgraph=True)(**batch)
+        assert_agree([loss], [stock(**batch)[0]])
+    assert (logits is None) == before_the_head == (flashloss.stats()["fuse_head"]["fused"] > 0)
+
+
 def test_fullgraph_function_is_given_real_logits():
     def criterion(logits, labels):
         return F.cross_entropy(logits.flatten(0, 1), labels.flatten()) + logits.square().mean()

@@ -153,6 +153,20 @@ def graph_being_traced() -> str:
     return f"{output.dynamo_compile_id} at depth {len(output.tracers)}"
 
 
+@runs_while_tracing
+def last_traced_node() -> str:
+    """The name of the operation that Dynamo has just traced."""
+    return next(iter(reversed(_current_frame().output.graph.nodes))).name
+
+
+@runs_while_tracing
+def writes_traced_to(node_name: str) -> int:
+    """How often the trace has so far written to the result of a node of the current graph."""
+    (node,) = (each for each in _current_frame().output.graph.nodes if each.name == node_name)
+    tensor = node.meta["example_value"]
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def trace_again() -> NoReturn:
     """Makes Dynamo start its present frame anew."""
     raise torch._dynamo.exc.RestartAnalysis

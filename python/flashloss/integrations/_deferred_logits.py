@@ -18,7 +18,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .._compile.torch_internals import forbids_graph_breaks, graph_being_traced, trace_again
+from .._compile.torch_internals import (
+    forbids_graph_breaks,
+    graph_being_traced,
+    last_traced_node,
+    trace_again,
+    writes_traced_to,
+)
 from .._folding import Select, Step, read_step
 from .._functional import cross_entropy
 from .._stats import count_fallback, count_fused
@@ -318,32 +324,51 @@ def _logits_gradient(
     return torch.autograd.grad(loss, logits, upstream, create_graph=create_graph)[0]
 
 
+class _TracedHead:
+    """Where Dynamo met a head. Its weight is too large to copy, so the trace watches for writes."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.graph = graph_being_traced()
+        weight.detach()  # a node that shares the weight's count of writes
+        self.weight_node = last_traced_node()
+        self.writes = writes_traced_to(self.weight_node)
+
+    def can_run_here(self) -> bool:
+        return (
+            torch.compiler.is_dynamo_compiling()
+            and self.graph == graph_being_traced()
+            and self.writes == writes_traced_to(self.weight_node)
+        )
+
+
 class TracedLogits(DeferredLogits):
     """The compiled form: an alias of `plain`."""
 
     plain: Tensor
-    graph: str
+    head: _TracedHead
 
     @staticmethod
     def of_linear(
         call: HeadCall, hidden: Tensor, weight: Tensor, bias: Tensor | None
     ) -> "TracedLogits":
         formula = Formula.of_linear(hidden, weight, bias)
-        return TracedLogits._adopt(F.linear(hidden, weight, bias), call, formula)
+        plain = F.linear(hidden, weight, bias)
+        return TracedLogits._adopt(plain, call, formula, _TracedHead(weight))
 
     @staticmethod
-    def _adopt(plain: Tensor, call: HeadCall, formula: Formula) -> "TracedLogits":
+    def _adopt(
+        plain: Tensor, call: HeadCall, formula: Formula, head: _TracedHead
+    ) -> "TracedLogits":
         logits = plain.as_subclass(TracedLogits)
-        logits.plain, logits.call, logits.formula = plain, call, formula
-        logits.graph = graph_being_traced()
+        logits.plain, logits.call, logits.formula, logits.head = plain, call, formula, head
         return logits
 
     def _is_as_made(self) -> bool:
-        return torch.compiler.is_dynamo_compiling() and self.graph == graph_being_traced()
+        return self.head.can_run_here()
 
     def _fold(self, step: Step, formula: Formula, function: Any, arguments: Any) -> Tensor:
         operands = [self.plain if each is self else each for each in arguments]
-        return TracedLogits._adopt(function(*operands), self.call, formula)
+        return TracedLogits._adopt(function(*operands), self.call, formula, self.head)
 
     def _use_in(self, function: Any) -> Tensor:
         name = _METHOD_GETTERS.get(function) or getattr(function, "__name__", "")
