@@ -1,17 +1,21 @@
 """Backward passes out of the ordinary: retried, oddly seeded, of second order, or captured."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+import flashloss
 import reference
 from captures import CAPTURES
 from comparison import assert_close, assert_value
 from forms import FORMS, HEAD, differentiable_outputs, every_form, every_form_with_our_node
 from problems import REDUCTIONS, every_dtype, every_reduction
 from programs import Program, Term
-from routes import every_route, through
+from routes import every_route, one_pass, through
+from stock import assert_agree
 from surroundings import UPSTREAMS
 from verdicts import REFUSED, RIGHT, assert_right, judge
 
@@ -89,6 +93,29 @@ def test_a_penalty_on_the_gradient(device, form):
             Program((Term(form, reduction, wrapper=wrapper),), torch.float64, second_order=True),
             device,
         )
+
+
+@pytest.mark.parametrize(
+    "route, ours, stock",
+    [
+        ("override", F.l1_loss, F.l1_loss),
+        ("direct", partial(flashloss.cross_entropy, inplace_backward=True), F.cross_entropy),
+    ],
+    ids=["l1_loss", "inplace_backward"],
+)
+def test_a_backward_overwrites_nothing_that_a_penalty_still_needs(device, route, ours, stock):
+    x, y = torch.rand(2, 6, 11, dtype=torch.float64, device=device).softmax(2)
+    leaves = x.clone().requires_grad_(), x.new_tensor(2.0).requires_grad_()
+
+    def gradients_of_penalty(function, is_retained):
+        value = function(leaves[0] + 0, y)
+        (gradient,) = torch.autograd.grad(leaves[1] * value, leaves[0], create_graph=True)
+        torch.autograd.grad(-value, leaves[0], retain_graph=is_retained)
+        return torch.autograd.grad(gradient.square().sum(), leaves, materialize_grads=True)
+
+    with through(route, device), one_pass():
+        got = gradients_of_penalty(ours, is_retained=False)
+    assert_agree(got, gradients_of_penalty(stock, is_retained=True))
 
 
 @pytest.mark.parametrize("form", [n for n, f in FORMS.items() if f.route == "direct"])

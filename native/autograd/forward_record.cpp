@@ -96,7 +96,7 @@ bool ForwardRecord::claim_early_work() {
 
 bool ForwardRecord::claim_to_overwrite(const at::Tensor& saved) {
   // A version bump would not protect other holders: checkpointing and hooks pass it by.
-  overwritten_ = saved.storage().use_count() == 1 && saved.storage().resizable() &&
+  overwritten_ = !is_shared_ && saved.storage().use_count() == 1 && saved.storage().resizable() &&
                  saved.is_non_overlapping_and_dense() && always_runs_with_forward();
   return overwritten_;
 }

@@ -26,6 +26,9 @@ class ForwardRecord {
   void release_early_work() { early_.tensors.clear(); }
   bool claim_early_work();
   bool claim_to_overwrite(const at::Tensor& saved);
+  // The graph of a gradient holds the very tensors that were saved, so no count of the storage's
+  // holders shows it.
+  void share_saved_tensors() { is_shared_ = true; }
 
  private:
   // It keeps neither the tensor nor its memory alive.
@@ -51,7 +54,7 @@ class ForwardRecord {
   const c10::Device device_;
   const int64_t capture_;
   const bool under_hooks_;
-  bool overwritten_ = false;
+  bool overwritten_ = false, is_shared_ = false;
   c10::SmallVector<Witness, 4> witnesses_;
   EarlyWork early_;
 };

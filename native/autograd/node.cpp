@@ -90,6 +90,7 @@ Tensors run_backward(const Restored& restored, Step step, Tensors upstream) {
       step.record = record;
       loss.early = record->early_work();
     }
+    if (!by_kernels) record->share_saved_tensors();
     if (!step.is_retained()) record->release_early_work();
     record->check(restored.members,
                   [&](const at::Tensor& member) { return !by_kernels || loss.reads(member); });
