@@ -1,5 +1,6 @@
 """distillation_loss against float64, on each kernel path and in its hard cases."""
 
+from functools import partial
 from math import inf, log, nan
 
 import pytest
@@ -155,6 +156,29 @@ def test_narrow_student_one_step_from_teacher(beta, dtype, device):
 
 
 @every_beta
+@pytest.mark.parametrize("offset", [100.0, -1e4, -1e9, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("shifted", [0, 1])
+def test_an_offset_between_the_rows_costs_no_accuracy(beta, offset, shifted, device):
+    tensors = list(pair((4, 3001), torch.float32, device, 0.1))
+    tensors[shifted] = tensors[shifted] + offset
+    level = [each.double() - each.double().amax(1, keepdim=True) for each in tensors]
+    expected = reference.distillation_loss(*level, {"loss": 1}, beta=beta)
+    result = run(*tensors, beta=beta)
+    for name in ("loss", "grad_input"):
+        exact = expected[name].value
+        assert (result[name] - exact).norm() <= 5e-6 * exact.norm()
+
+
+@pytest.mark.parametrize("beta", [1e-7, 1 - 1e-7])
+def test_a_jsd_that_is_small_only_by_its_beta(beta, device):
+    input, teacher = pair((4, 50), torch.float32, device, 1.0)
+    expected = reference.distillation_loss(input, teacher, {}, beta=beta)["loss"].value
+    torch.testing.assert_close(
+        run(input, teacher, beta=beta)["loss"].double(), expected, rtol=1e-4, atol=0
+    )
+
+
+@every_beta
 def test_two_confident_rows_keep_their_small_terms(beta, device):
     teacher = torch.tensor([[30.0, 0, 1], [0, 25, 2]], device=device)
     input = torch.tensor([[28.0, 1, 0], [0, 27, 1]], device=device)
@@ -279,6 +303,42 @@ def test_per_sample_gradients_by_vmap(device):
     got = torch.func.vmap(torch.func.grad(flashloss.distillation_loss))(input, teacher)
     expected = reference.distillation_loss(input, teacher, {"loss": 1}, normalizer=3)
     assert_all_close({"grad_input": got}, expected)
+
+
+def test_a_teacher_with_a_tangent_is_refused(device):
+    input, teacher = pair((4, 9), torch.float32, device)
+    with pytest.raises(ValueError, match="teacher requires grad"):
+        torch.func.jvp(partial(flashloss.distillation_loss, input), (teacher,), (input,))
+
+
+def test_a_transform_that_hides_the_teachers_derivative_does_not_drop_it(device):
+    input, teacher = pair((4, 3, 9), torch.float64, device)
+    grad, vmap = torch.func.grad, torch.func.vmap
+
+    def stock(input, teacher):
+        log_q, log_p = input.log_softmax(-1), teacher.log_softmax(-1)
+        return (log_p.exp() * (log_p - log_q)).sum(-1).mean()
+
+    def derivatives(loss):
+        leaf = teacher.clone().requires_grad_()
+        return (
+            grad(lambda each: vmap(loss)(input, each).sum())(teacher),
+            grad(lambda each: grad(loss)(input, each).square().sum())(teacher),
+            torch.autograd.grad(vmap(loss)(input, leaf).sum(), leaf),
+        )
+
+    torch.testing.assert_close(
+        derivatives(flashloss.distillation_loss), derivatives(stock), rtol=1e-8, atol=0
+    )
+
+
+def test_a_learned_temperature_below_zero_gives_nan_where_it_cannot_be_checked(device):
+    input, teacher = pair((4, 9), torch.float32, device)
+
+    def loss(temperature):
+        return flashloss.distillation_loss(input, teacher, temperature=temperature)
+
+    assert torch.func.grad_and_value(loss)(input.new_tensor(-1.0))[1].isnan()
 
 
 def test_module_passes_its_options(device):

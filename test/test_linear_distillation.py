@@ -1,16 +1,25 @@
 """linear_distillation_loss against float64, and the GEMMs that it spends."""
 
-from math import nan
+from math import inf, nan
 
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 import flashloss
+import reference
 from comparison import assert_same_bits
 from distilling import BETAS, check_linear, every_option, run_linear
 from gemms import multiplications
-from problems import every_dtype, every_reduction, head, learned, normal, random_head
+from problems import (
+    every_dtype,
+    every_narrow_dtype,
+    every_reduction,
+    head,
+    learned,
+    normal,
+    random_head,
+)
 from routes import differentiate
 
 every_beta = pytest.mark.parametrize("beta", BETAS)
@@ -84,6 +93,53 @@ def test_reverse_kl_between_distant_logits_fits_float16(device):
     tensors[3] *= 128
     result = check_linear(*tensors, beta=1.0)
     assert all(each.isfinite().all() for each in result.values())
+
+
+def near_heads(dtype, device, classes):
+    input, weight, _ = random_head(16, classes, dtype, device, 64, 1.0)
+    return input, weight, input, weight + normal(weight.shape, dtype, device, 0.02 / 8)
+
+
+def assert_gradient_within(share, tensors, upstream, **options):
+    """Of its norm, which is stricter near the teacher than the reference's own slack."""
+    got = run_linear(*tensors, upstream=upstream, logits_dtype=torch.float32, **options)
+    exact = reference.linear_distillation_loss(*tensors, {"loss": upstream}, **options)
+    expected = exact["grad_input"].value
+    assert (got["grad_input"] - expected).norm() <= share * expected.norm()
+
+
+@pytest.mark.parametrize("fills", [(-inf, -inf), (-1e4, -1e4), (-65504, -1e4), (-1e4, -65504)])
+def test_classes_masked_by_a_bias_leave_float16_its_range(fills, device):
+    biases = torch.zeros(2, 32000, dtype=torch.float16, device=device)
+    biases[:, -64:] = biases.new_tensor(fills).unsqueeze(1)
+    options = {"linear_bias": biases[0], "teacher_bias": biases[1], "beta": 1.0}
+    assert_gradient_within(2**-10, near_heads(torch.float16, device, 32000), 2.0**14, **options)
+
+
+def test_reverse_kl_fits_float16_where_only_the_teachers_bias_is_low(device):
+    bias = torch.zeros(CLASSES, dtype=torch.float16, device=device)
+    bias[::2] = -6e4
+    result = check_linear(*heads(torch.float16, device), beta=1.0, teacher_bias=bias)
+    assert all(each.isfinite().all() for each in result.values())
+
+
+def test_float32_logits_take_an_unrounded_bias_under_autocast(device):
+    tensors = near_heads(torch.bfloat16, device, CLASSES)
+    bias = normal(CLASSES, torch.float32, device, 5.0)
+    biases = {"linear_bias": bias, "teacher_bias": bias + 0.02 * torch.randn_like(bias)}
+    with torch.autocast(device, torch.bfloat16):
+        assert_gradient_within(2**-6, tensors, 1.0, **biases)
+
+
+@every_narrow_dtype
+@pytest.mark.parametrize("classes", [CLASSES, 2001, 40001])
+def test_a_gradient_that_is_written_twice_over_its_logits(dtype, classes, device):
+    """Forward KL writes a row again if the student is very near the teacher."""
+    input, weight, _ = head(6, classes, dtype, device, HIDDEN)
+    nudged = weight.clone()
+    nudged[::1000, 0] += 0.125
+    check_linear(input, weight, input, nudged, upstream=2.0**10)
+    assert not any(each.any() for each in run_linear(input, weight, input, weight).values())
 
 
 @pytest.mark.parametrize("skips", [False, True])

@@ -80,4 +80,7 @@ def test_short_rows_are_left_to_stock_and_counted(device):
 def test_a_vocabulary_is_served(device):
     input = normal((64, 128256), torch.bfloat16, device).requires_grad_()
     with served(*OPS):
-        input.log_softmax(1).backward(input.detach())
+        output = input.log_softmax(1)
+        output.backward(input.detach())
+    assert_close(output, reference.log_softmax(input, 1))
+    assert_close(input.grad, reference.log_softmax_backward(input, output, 1))

@@ -38,7 +38,7 @@ SERVED = {"fused": 1, "fallbacks": {}}
 def test_divergence_of_two_heads(beta, autocasts, device):
     hidden, weight, _ = random_head(12, 75, torch.float32, device, 16)
     teacher_hidden, teacher_weight, _ = random_head(12, 75, torch.float32, device, 24)
-    bias, teacher_bias = normal((2, 75), torch.bfloat16, device).float()
+    bias, teacher_bias = normal((2, 75), torch.float32, device)
     mask = (torch.arange(12, device=device) % 3).view(2, 6)
 
     def loss(hidden, weight, bias):

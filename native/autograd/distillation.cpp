@@ -112,12 +112,14 @@ struct Distillation : LossOf<Distillation> {
   }
 };
 
-// Dropping a gradient that the caller expects would be silent, so it is refused.
-Tensor constant(const char* name, const Tensor& tensor) {
-  TORCH_CHECK_VALUE(!needs_gradient(tensor), "flashloss: ", name,
+// Dropping a gradient that the caller expects would be silent, so it is refused. It is not
+// detached, since torch.func's wrappers can hide that it needs one; the formula then gives the true
+// gradient.
+const Tensor& constant(const char* name, const Tensor& tensor) {
+  TORCH_CHECK_VALUE(!needs_gradient(tensor) && !has_tangent(tensor), "flashloss: ", name,
                     " requires grad, but the teacher gets no gradient. Pass ", name,
                     ".detach(), or freeze the teacher and run it under torch.no_grad()");
-  return tensor.defined() ? tensor.detach() : tensor;
+  return tensor;
 }
 
 LossOptions loss_options(const DistillationOptions& given) {

@@ -7,8 +7,8 @@
 #include "autograd/cross_entropy.h"
 #include "autograd/formula_parts.h"
 #include "autograd/guess.h"
-
 #include "ops/head/head.h"
+#include "ops/head/products.h"
 
 namespace flashloss::autograd {
 namespace {
@@ -37,7 +37,6 @@ struct HeadLoss : LossOf<HeadLoss> {
   void visit(Members& members) override {
     Head::for_each_member(head, members);
     members("choice", choice);
-
     members("summaries", shard_summaries);
   }
 
@@ -85,8 +84,8 @@ struct HeadLoss : LossOf<HeadLoss> {
     if (shard_summaries.defined()) backward.memory.summaries = shard_summaries;
     find_serving_sum(step, backward);
     backward.may_overwrite = !step.is_retained() && step.claim_early_work();
-    early.tensors
-        .clear();  // so that work which was guessed wrongly is freed before it is done again
+    // Work that was guessed wrongly is then freed before it is done again.
+    early.tensors.clear();
 
     Tensors found;
     if (step.eager) {
@@ -112,13 +111,12 @@ struct HeadLoss : LossOf<HeadLoss> {
                           problem.options.ignore_index, {}, at::kFloat);
     const bool rounds = problem.chunks.logits_dtype != at::kFloat && !head.has_own_gemm;
     const auto logits_of = [&](const Tensor& hidden, const Tensor& weight, const Tensor& bias) {
-      const at::ScalarType dtype = hidden.scalar_type();
+      const ops::Linear linear(weight, bias, hidden.scalar_type(), problem.chunks.logits_dtype);
       const auto operand = [&](const Tensor& tensor) {
-        return tensor.defined() ? tensor.to(dtype).to(rounds ? dtype : ops::real_type(hidden))
-                                : tensor;
+        return tensor.defined() && !rounds ? tensor.to(ops::real_type(hidden)) : tensor;
       };
-      return at::linear(operand(at::where(targets.kept.unsqueeze(-1), hidden, 0)), operand(weight),
-                        operand(bias));
+      return at::linear(operand(at::where(targets.kept.unsqueeze(-1), hidden, 0)),
+                        operand(linear.weight), operand(linear.bias));
     };
     const CrossEntropyProblem rows{
         logits_of(problem.input, problem.linear_weight, problem.linear_bias), problem.target,

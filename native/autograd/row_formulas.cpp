@@ -31,9 +31,10 @@ struct LogSoftmax {
     argmax = z.argmax(-1);
     const auto cooled = [&](const Tensor& x) {
       const Tensor& learned = options.learned_temperature;
-      return learned.defined()
-                 ? times_learned(x / options.temperature, learned.to(x.scalar_type()).reciprocal())
-                 : x / options.temperature;
+      if (!learned.defined()) return x / options.temperature;
+      // As in the kernels, since no check can wait for a value on the device.
+      const Tensor positive = at::where(learned > 0, learned.to(x.scalar_type()), NAN);
+      return times_learned(x / options.temperature, positive.reciprocal());
     };
     if (options.softcap) z = exact_tanh(z / *options.softcap) * *options.softcap;
     const Tensor top = argmax.unsqueeze(-1), max = z.gather(-1, top);

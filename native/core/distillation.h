@@ -47,6 +47,7 @@ class Distillation : public RowOperation {
     const Real apart = (student.maxima - teacher.maxima) + (student.below_max - teacher.below_max);
     const Real of_smaller = apart < 0 ? top_probability_[kStudent] : top_probability_[kTeacher];
     log_ratio_ = std::copysign(std::log1p(std::fabs(apart) * of_smaller), apart);
+    rows_are_level_ = std::fabs(student.max - teacher.max) * gain(kStudent) < kLevelNats;
     confident_gap_ = top_probability_[kStudent] > Real(0.5) ? 0 : kNan;
   }
 
@@ -157,6 +158,7 @@ class Distillation : public RowOperation {
 
  private:
   static constexpr Real kNan = std::numeric_limits<Real>::quiet_NaN();
+  static constexpr Real kLevelNats = 4;  // about the gap of the classes that hold the mass
 
   template <class M, int N, class V = typename M::Value>
   struct Probabilities {
@@ -176,8 +178,11 @@ class Distillation : public RowOperation {
         q[i] = row.template probability<M>(kStudent, gap[i]);
         p[i] = row.template probability<M>(kTeacher, teacher_gap);
         if (kBasic || row.call_.has_one_gain()) {
-          // The difference of two close scores is exact, where their gaps are rounded.
-          const V apart = (student.score[i] - teacher.score[i]) - V(max - teacher_max);
+          // The difference of two close scores is exact, where their gaps are rounded. Between rows
+          // that lie far apart, it would be rounded more than the gaps.
+          const V apart = row.rows_are_level_
+                              ? (student.score[i] - teacher.score[i]) - V(max - teacher_max)
+                              : gap[i] - teacher_gap;
           log_ratio[i] = M::fma(apart, gain, shift);
         } else {
           log_ratio[i] = M::fma(gap[i], gain, teacher_gap * V(-row.gain(kTeacher))) + shift;
@@ -235,12 +240,12 @@ class Distillation : public RowOperation {
 
   FLASHLOSS_INLINE Real divergence() const {
     const Real sum = summary_.sums[kDivergence];
-    if (!(sum < std::numeric_limits<Real>::epsilon())) return sum;
+    const Real curvature =
+        call_.kind == DivergenceKind::kMixed ? call_.beta.as<Real>() * call_.rest.as<Real>() : 1;
+    if (!(sum < std::numeric_limits<Real>::epsilon() * curvature)) return sum;
     // Down here the normalisers' rounding shows. It shifts every log ratio alike, which adds
     // curvature * shift to the slopes' sum, and curvature * shift^2 / 2 to the divergence.
     const Real slopes = summary_.sums[kSlopes] + summary_.sums[kTopSlope];
-    const Real curvature =
-        call_.kind == DivergenceKind::kMixed ? call_.beta.as<Real>() * call_.rest.as<Real>() : 1;
     return std::fmax(sum - slopes / curvature * slopes / 2, Real(0));
   }
 
@@ -265,8 +270,9 @@ class Distillation : public RowOperation {
   Label label_;
   Summary summary_;
   Real top_probability_[kSoftmaxes];
-  Real log_ratio_;      // of the student's total to the teacher's
-  Real confident_gap_;  // 0 if one class has most of q; else NaN, which no gap equals
+  Real log_ratio_;       // of the student's total to the teacher's
+  bool rows_are_level_;  // whether their maxima are close
+  Real confident_gap_;   // 0 if one class has most of q; else NaN, which no gap equals
 
   // The gradient's coefficients.
   Real per_slope_ = 0, per_probability_ = 0, at_top_ = 0, per_hard_ = 0, per_gap_ = 0;

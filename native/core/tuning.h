@@ -18,7 +18,8 @@ inline constexpr int64_t kFormulaPartElements = 1 << 16;
 inline constexpr int64_t kMaxFormulaParts = 16;
 
 // The override leaves a log_softmax to stock if a row fits the shared memory in which stock holds
-// it, or if the whole tensor stays in cache.
+// it, or if the whole tensor stays in cache. These two follow from stock's design, and are not
+// timed.
 inline constexpr int kLogSoftmaxMinRowBytes = 48 << 10;
 inline constexpr int64_t kLogSoftmaxMinBytes = 8 << 20;
 

@@ -82,7 +82,8 @@ ChunkLoop::ChunkLoop(const Head& head, const StepKind& kind, const Tensor& selec
       hidden_(as_matrix(head, head.problem.input)),
       teacher_hidden_(as_matrix(head, head.teacher.teacher_input)),
       index_(as_matrix(head, head.index)),
-      linear_(head.problem.linear_weight, head.problem.linear_bias, hidden_.scalar_type()),
+      linear_(head.problem.linear_weight, head.problem.linear_bias, hidden_.scalar_type(),
+              head.problem.chunks.logits_dtype),
       step_(make_step(head, kind, linear_)),
       chunk_tokens_(even_chunk(head, kind, all_.count())) {}
 

@@ -14,7 +14,8 @@ class DistillationStep : public ChunkStep {
  public:
   DistillationStep(const Teacher& teacher, const StepKind& kind, const Linear& student)
       : student_(student),
-        teacher_(teacher.teacher_weight, teacher.teacher_bias, teacher.teacher_input.scalar_type()),
+        teacher_(teacher.teacher_weight, teacher.teacher_bias, teacher.teacher_input.scalar_type(),
+                 kind.teacher_dtype),
         divergence_(teacher.divergence),
         teacher_dtype_(*kind.teacher_dtype) {}
 

@@ -30,22 +30,31 @@ class Bounds {
            std::log(double(total_classes(head_))) + 1;
   }
 
-  // Of a divergence's gradient for z. Reverse KL's grows with the distance between the logits.
+  // Of a divergence's gradient for z. Reverse KL's grows with the teacher's surprise at the classes
+  // to which the student gives mass.
   Tensor divergence_slope() const {
     const auto& [hidden, weight, bias, divergence] = head_.teacher;
     if (divergence.beta != 1) return of({}, 1);
-    const auto unmasked = [&](const Tensor& any_bias, const Tensor& any_scale) {
-      return of(any_bias, 0).nan_to_num(0, 0, 0) * any_scale.abs();
-    };
-    const Tensor teacher_scale = of({}, divergence.teacher_logit_scale);
-    return z(problem_.input, problem_.linear_weight, unmasked(problem_.linear_bias, scale()),
-             scale(), options_.softcap) +
-           z(hidden, weight, unmasked(bias, teacher_scale), teacher_scale,
-             divergence.teacher_softcap) +
-           1;
+    const Tensor teacher_scale = signed_value({}, divergence.teacher_logit_scale);
+    Tensor bias_surprise = below_greatest(bias, teacher_scale);
+    if (problem_.linear_bias.defined() && !options_.softcap) {
+      // A bias can mask a class with a finite value too.
+      constexpr double kUnderflowNats = 104;
+      const Tensor reach =
+          2 * z(problem_.input, problem_.linear_weight, of({}, 0), scale(), {}).max() +
+          kUnderflowNats;
+      const Tensor has_mass = below_greatest(problem_.linear_bias, scale()) / temperature() < reach;
+      bias_surprise = at::where(has_mass, bias_surprise, 0);
+    }
+    return z(hidden, weight, bias_surprise, teacher_scale, divergence.teacher_softcap) + 1;
   }
 
  private:
+  Tensor below_greatest(const Tensor& bias, const Tensor& scale) const {
+    const Tensor scaled = signed_value(bias, 0) * scale;
+    return scaled.max() - scaled;
+  }
+
   // A token's greatest z lies within the product of the vectors' lengths from the greatest bias.
   Tensor z(const Tensor& hidden, const Tensor& weight, const Tensor& scaled_bias,
            const Tensor& scale, std::optional<double> softcap) const {

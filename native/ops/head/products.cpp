@@ -68,8 +68,12 @@ void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, int clas
   }
 }
 
-Linear::Linear(const Tensor& weight, const Tensor& bias, at::ScalarType dtype)
-    : weight(weight.to(dtype)), bias(bias.defined() ? bias.to(dtype) : bias) {}
+Linear::Linear(const Tensor& weight, const Tensor& bias, at::ScalarType dtype,
+               std::optional<at::ScalarType> logits_dtype)
+    : weight(weight.to(dtype)),
+      bias(bias.defined()
+               ? bias.to(logits_dtype == at::kFloat ? at::promote_types(dtype, at::kFloat) : dtype)
+               : bias) {}
 
 void Linear::apply(const Tensor& hidden, Tensor logits) const {
   if (bias.defined() && logits.is_contiguous() && logits.scalar_type() == weight.scalar_type()) {

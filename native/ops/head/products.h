@@ -11,11 +11,13 @@ inline constexpr int kInnerDim = 2;
 void multiply_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, int class_dim,
                    bool adds = false);
 
-// A linear layer's parameters, cast to the dtype of its hidden states.
+// A linear layer's parameters, cast to the dtype of its hidden states. Logits that are asked for in
+// float32 take the bias in float32.
 struct Linear {
   at::Tensor weight, bias;
 
-  Linear(const at::Tensor& weight, const at::Tensor& bias, at::ScalarType dtype);
+  Linear(const at::Tensor& weight, const at::Tensor& bias, at::ScalarType dtype,
+         std::optional<at::ScalarType> logits_dtype);
 
   // The logits may be wider than the hidden states.
   void apply(const at::Tensor& hidden, at::Tensor logits) const;
