@@ -8,6 +8,7 @@
     int ignore_index=-100, str reduction="mean", float label_smoothing=0.0, float logit_scale=1.0,
     float? softcap=None, float temperature=1.0, float z_loss=0.0, Tensor? sample_weight=None,
     Tensor? normalizer=None, Tensor? learned_scale=None, Tensor? learned_temperature=None
+  appended: learned_scale, learned_temperature
 
 - group: CrossEntropyProblem
   arguments: >-
@@ -25,6 +26,7 @@
 
 - group: ChunkOptions
   arguments: int? chunk_size=None, ScalarType? logits_dtype=None, int? max_saved_bytes=None
+  appended: logits_dtype, max_saved_bytes
 
 - group: LinearProblem
   arguments: >-
@@ -382,12 +384,12 @@
   functor: BinaryCrossEntropy
   stock: {targets: like_input, dtype: input, out: out, backward_out: grad_input}
 
-# Stock works in place on 1 - target, so its loss has the target's dtype.
+# Stock works in place on 1 - target, so its loss has the target's dtype and layout.
 - pointwise: >-
     binary_cross_entropy_with_logits(Tensor input, Tensor target, Tensor? weight=None,
     str reduction="mean", Tensor? pos_weight=None) -> Tensor
   functor: BinaryCrossEntropyWithLogits
-  stock: {targets: floating, dtype: target, out: out}
+  stock: {targets: floating, dtype: target, layout: target, out: out}
 
 - pointwise: soft_margin_loss(Tensor input, Tensor target, str reduction="mean") -> Tensor
   functor: SoftMargin
@@ -418,7 +420,7 @@
 - pointwise: >-
     kl_div(Tensor input, Tensor target, str reduction="mean", bool log_target=False) -> Tensor
   functor: KlDivergence
-  stock: {targets: floating, dtype: promoted}
+  stock: {targets: floating, dtype: promoted, layout: target}
 
 - pointwise: >-
     sigmoid_focal_loss(Tensor input, Tensor target, float alpha=0.25, float gamma=2.0,

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import flashloss
+from reference import POINTWISE_LOSSES
 
 FLOAT_DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 # Relative to a tensor's largest element. The wide dtypes leave room for sums that cancel.
@@ -155,9 +156,11 @@ LOSSES = {
         "probabilities",
     ),
     "soft_margin": Loss(F.soft_margin_loss, "soft_margin_loss", (6, 11), "signs"),
-    "mse": Loss(F.mse_loss, "mse_loss", (6, 11), "probabilities"),
-    "l1": Loss(F.l1_loss, "l1_loss", (6, 11), "probabilities"),
-    "smooth_l1": Loss(F.smooth_l1_loss, "smooth_l1_loss", (6, 11), "probabilities"),
-    "huber": Loss(F.huber_loss, "huber_loss", (6, 11), "probabilities"),
-    "kl": Loss(F.kl_div, "kl_div", (6, 11), "probabilities"),
 }
+# The other overridden losses take any numbers.
+PLAIN_LOSSES = {
+    name.removesuffix("_loss"): Loss(getattr(F, name), name, (6, 11), "probabilities")
+    for name, entry in POINTWISE_LOSSES.items()
+    if entry.overridden and all(name != loss.forward_op for loss in LOSSES.values())
+}
+LOSSES |= PLAIN_LOSSES

@@ -5,9 +5,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import flashloss
+from reference import POINTWISE_LOSSES
 from stock import (
     FLOAT_DTYPES,
     LOSSES,
+    PLAIN_LOSSES,
     assert_agree,
     assert_raises_like_stock,
     assert_served_like_stock,
@@ -32,9 +34,10 @@ OPS = {
     "binary_cross_entropy_with_logits": ("bce_with_logits", "out"),
     "soft_margin_loss": ("soft_margin", "out"),
     "soft_margin_loss_backward": ("soft_margin", "grad_input"),
-    "mse_loss": ("mse", "out"),
-    "smooth_l1_loss": ("smooth_l1", "out"),
-    "huber_loss": ("huber", "out"),
+} | {
+    loss.forward_op: (name, "out")
+    for name, loss in PLAIN_LOSSES.items()
+    if "out" in getattr(torch.ops.aten, loss.forward_op).overloads()
 }
 every_op = pytest.mark.parametrize("name", OPS)
 every_reduction = pytest.mark.parametrize("reduction", [NONE, MEAN, SUM])
@@ -57,10 +60,10 @@ def arguments(name, device, reduction, dtype=torch.float32, shape=None):
         "pos_weight": weight + 1,
         "reduction": reduction,
         "ignore_index": 1,
-        "beta": 0.3,
-        "delta": 0.3,
         "grad_output": upstream_for(weight.new_empty(target.shape if reduction == NONE else ())),
     }
+    if name in POINTWISE_LOSSES:
+        values |= next(iter(POINTWISE_LOSSES[name].options), {})
     if loss.targets == "indices":
         values["total_weight"] = (weight[target] * (target != 1)).sum()
     return {argument.name: values[argument.name] for argument in functional(name)._schema.arguments}
@@ -82,7 +85,7 @@ def defined_results(name, reduction):
 
 
 def test_every_overridden_op_is_listed():
-    composites = {"cross_entropy_loss", "l1_loss", "kl_div"}
+    composites = {"cross_entropy_loss", *(loss.forward_op for loss in PLAIN_LOSSES.values())}
     log_softmax = {"_log_softmax", "_log_softmax_backward_data"}
     routes = {"torch.compile", "fuse_head", "transformers", "trl", "linear_cross_entropy"}
     assert set(flashloss.stats()) == {*OPS, *composites, *log_softmax, *routes}

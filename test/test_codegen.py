@@ -359,15 +359,23 @@ def test_pointwise_entry_gives_the_override():
     assert_expected_inline(
         "\n".join(line for line in text.splitlines() if ".loss = " in line),
         """\
-  return function({.loss = "huber_loss", .targets = override::StockTargets::like_input, .dtype = override::StockDtype::input, .self = self, .target = target, .reduction = reduction, .options = {double(delta)}});
-  return function({.loss = "huber_loss", .targets = override::StockTargets::like_input, .dtype = override::StockDtype::input, .grad_output = grad_output, .self = self, .target = target, .reduction = reduction, .options = {double(delta)}});
-  return function({.loss = "l1_loss", .targets = override::StockTargets::numbers, .dtype = override::StockDtype::promoted, .self = self, .target = target, .reduction = reduction, .options = {}});""",
+  return function({.loss = "huber_loss", .targets = override::StockTargets::like_input, .dtype = override::StockDtype::input, .layout = override::StockLayout::input, .self = self, .target = target, .reduction = reduction, .options = {double(delta)}});
+  return function({.loss = "huber_loss", .targets = override::StockTargets::like_input, .dtype = override::StockDtype::input, .layout = override::StockLayout::input, .grad_output = grad_output, .self = self, .target = target, .reduction = reduction, .options = {double(delta)}});
+  return function({.loss = "l1_loss", .targets = override::StockTargets::numbers, .dtype = override::StockDtype::promoted, .layout = override::StockLayout::input, .self = self, .target = target, .reduction = reduction, .options = {}});""",
     )
 
 
 def run_generator(manifest, output, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["codegen", str(manifest), "--output", str(output)])
     main()
+
+
+def test_appended_arguments_go_last_in_every_schema():
+    manifest = MANIFEST.replace("Tensor? weight=None\n", "Tensor? weight=None\n  appended: cap\n")
+    text = generated("RegisterOperators.cpp", manifest=manifest)
+    assert 'str reduction="mean", Tensor? weight=None, bool fast=False, float? cap=None)' in text
+    assert "if_defined(problem.options.weight), problem.options.cap);" in text
+    assert generated("Operators.h", manifest=manifest) == generated("Operators.h")
 
 
 def test_every_entry_of_the_real_manifest_is_registered(tmp_path, monkeypatch):
@@ -410,6 +418,9 @@ BAD_ENTRIES = [
     ("CUDA: ops::toy_", "GPU: ops::toy_", "func 'toy_': unknown dispatch key 'GPU'"),
     ("autograd::toy", "toy", "func 'toy': expected namespace::function, got 'toy'"),
     ("$Options options", "$Option options", "group 'Problem': unknown group 'Option'"),
+    ("Options\n", "Options\n  appended: size\n", "group 'Options': unknown argument 'size'"),
+    ("Problem\n", "Problem\n  appended: input\n", "func 'toy': the appended argument"),
+    ("dtype: input", "dtype: input, layout: own", "pointwise 'huber_loss': unknown layout 'own'"),
     ("$Options options", "$Options", "group 'Problem': expected $Group name"),
     ("input) -> str", "input)", "func 'toy_': expected name(arguments) -> returns"),
     ("bool fast", "boolean fast", "func 'toy': unrecognized type boolean"),

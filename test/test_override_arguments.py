@@ -1,5 +1,7 @@
 """Which arguments the override serves, and which it leaves for stock to reject."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,8 @@ import torch.nn.functional as F
 import flashloss
 import overridden
 from overridden import CROSS_ENTROPY, POINTWISE
-from problems import REDUCTIONS
+from problems import REDUCTIONS, lay_out
+from reference import POINTWISE_LOSSES
 from stock import (
     LOSSES,
     assert_agree,
@@ -59,6 +62,21 @@ def test_layouts(device, loss, layout, reduction):
     assert_agree(actual, exact(with_gradients(loss.function), input, target, reduction=reduction))
 
 
+@pytest.mark.filterwarnings("ignore:Using a target size")
+@pytest.mark.parametrize("name", POINTWISE)
+def test_an_unreduced_loss_lies_in_memory_as_stocks_does(device, override, name):
+    function = partial(LOSSES[name].function, reduction="none")
+    input, target = LOSSES[name].arguments(device, shape=(2, 3, 4, 5))
+    pairs = [(lay_out(input, "channels_last"), target), (input, lay_out(target, "channels_last"))]
+    if POINTWISE_LOSSES[LOSSES[name].forward_op].symmetric:
+        pairs += [(pairs[0][0], target[:1]), (pairs[0][0], target[0, 0, 0])]
+    for pair in pairs:
+        with switched_off():
+            stock = function(*pair)
+        with served():
+            assert function(*pair).stride() == stock.stride()
+
+
 @pytest.mark.parametrize(
     "dtypes",
     [
@@ -72,7 +90,7 @@ def test_layouts(device, loss, layout, reduction):
     ids=str,
 )
 @pytest.mark.parametrize(
-    "name", ["soft_cross_entropy", "bce_with_logits", "soft_margin", "l1", "smooth_l1", "kl"]
+    "name", ["soft_cross_entropy", "bce_with_logits", "soft_margin", "l1", "smooth_l1", "kl_div"]
 )
 def test_target_of_another_float_dtype(device, override, name, dtypes):
     input, target = LOSSES[name].arguments(device, dtypes[0])

@@ -1,13 +1,14 @@
 """The pointwise losses. The tests run on the entries of `reference.POINTWISE_LOSSES`."""
 
 from functools import partial
+from math import inf, nan
 
 import pytest
 import torch
 
 import flashloss
 import reference
-from comparison import assert_close
+from comparison import assert_all_close, assert_close
 from problems import (
     DTYPES,
     LAYOUTS,
@@ -20,7 +21,7 @@ from problems import (
     uniform,
 )
 from reference import POINTWISE_LOSSES, target_for
-from routes import check, function_of, routes_to, through
+from routes import CALLS_UNTIL_HIT, check, function_of, one_pass, routes_to, run, through
 from stock import assert_agree
 
 
@@ -31,6 +32,7 @@ def losses_where(holds):
 every_loss = pytest.mark.parametrize("loss", POINTWISE_LOSSES)
 every_weighted_loss = losses_where(lambda entry: entry.weights)
 every_symmetric_loss = losses_where(lambda entry: entry.symmetric)
+every_masked_loss = losses_where(lambda entry: entry.symmetric and entry.weights)
 
 
 def each_option(loss):
@@ -112,6 +114,52 @@ def test_weights_broadcast(device, loss, dtype, reduction):
             for names in {entry.weights, entry.weights[-1:]} - {()}:
                 weights = {n: entry.weight_of(uniform(shape, dtype, device), x) for n in names}
                 check(loss, x, y, reduction=reduction, **weights)
+
+
+@every_reduction
+@pytest.mark.parametrize("layout", ["contiguous", "strided"])
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=dtype_name)
+@every_masked_loss
+def test_a_masked_element_may_hold_anything(device, loss, dtype, layout, reduction):
+    x, y = POINTWISE_LOSSES[loss].problem(43, dtype, device)
+    options = {"weight": torch.arange(43, device=device) % 3 != 0, "reduction": reduction}
+    expected = getattr(reference, loss)(x, y, {"loss": 0.75}, **options)
+    x[0], y[3], y[6], y[9], y[42] = nan, nan, inf, -inf, nan
+    x = lay_out(x, layout)
+    with one_pass():
+        for _ in range(CALLS_UNTIL_HIT):
+            assert_all_close(run(loss, x, y, 0.75, **options), expected)
+    assert_all_close(run(loss, x, y.requires_grad_(), 0.75, **options), expected)
+
+    def scaled(x):
+        return 0.75 * function_of(flashloss, loss)(x, y, **options).sum()
+
+    assert_agree(torch.func.grad(scaled)(x), expected["grad_input"].value)
+
+
+@every_masked_loss
+def test_a_mask_that_keeps_nothing_gives_no_gradient(device, loss):
+    x, y = POINTWISE_LOSSES[loss].problem(43, torch.float32, device)
+    mask = torch.zeros_like(x, dtype=torch.bool)
+    assert not run(loss, x, y, weight=mask)["grad_input"].any()
+    assert not torch.func.grad(function_of(flashloss, loss))(x, y, weight=mask).any()
+
+
+@every_masked_loss
+def test_a_weight_of_zero_has_its_gradient(device, loss):
+    x, y = POINTWISE_LOSSES[loss].problem(5, torch.float64, device)
+    weight = torch.arange(5, dtype=x.dtype, device=device).requires_grad_()
+    assert torch.autograd.gradcheck(lambda w: function_of(flashloss, loss)(x, y, weight=w), weight)
+
+
+@pytest.mark.parametrize("shape", [(9000, 4), (3, 700, 3), (2, 5, 100), (70, 512), (40, 513)])
+@pytest.mark.parametrize("dtype", DTYPES[1:3], ids=dtype_name)
+def test_many_short_lines(device, dtype, shape):
+    loss = "binary_cross_entropy_with_logits"
+    x, y = POINTWISE_LOSSES[loss].problem(shape, dtype, device)
+    x, weight = lay_out(x, "sliced"), uniform(shape[-1], dtype, device)
+    check(loss, x, y, reduction="mean", weight=weight)
+    check(loss, x, lay_out(y, "transposed").requires_grad_(), reduction="none")
 
 
 @every_dtype

@@ -139,3 +139,14 @@ def test_l1_of_a_state_that_is_updated_in_place(guesses, upstream, dtype, device
             gradient(upstream)  # which is guessed next, and must not wipe the signs out
         torch.testing.assert_close(gradient(1024.0), expected)
     assert flashloss.stats()["l1_loss"] == {"fused": 8, "fallbacks": {}}
+
+
+def test_the_l1_override_allocates_no_gradient_in_its_backward(device):
+    x, y = problem(device, "l1_loss")
+    with through("override", device) as module, one_pass():
+        value = module.l1_loss(x.requires_grad_(), y)
+    with torch.profiler.profile(record_shapes=True) as recording:
+        (gradient,) = torch.autograd.grad(value, x)
+    allocations = [event for event in recording.events() if "empty_like" in event.name]
+    assert not any(list(x.shape) in event.input_shapes for event in allocations)
+    assert_close(gradient, reference.l1_loss(x, y, {"loss": 1})["grad_input"])

@@ -91,9 +91,23 @@ def test_an_exported_program():
         assert_close(gradient, expected["grad_input"])
 
 
+@pytest.mark.parametrize(
+    "text", (STORED / "schemas.txt").read_text().splitlines(), ids=lambda text: text.split("(")[0]
+)
+def test_a_released_schema_only_grows_at_its_end(text):
+    """A caller in C++ passes even the keywords by their place."""
+    released = torch._C.parse_schema(f"flashloss::{text}")
+    present = getattr(torch.ops.flashloss, text.split("(")[0]).default._schema
+    assert present.is_backward_compatible_with(released)
+
+
 def store(folder):
     modules = {name: getattr(flashloss.nn, name)(**entry[1]) for name, entry in MODULES.items()}
     (folder / "modules.pickle").write_bytes(pickle.dumps(modules))
+    names = [name for name in torch._C._dispatch_get_all_op_names() if "flashloss::" in name]
+    public = [name.split("::")[1] for name in names if "::_" not in name]
+    schemas = [str(getattr(torch.ops.flashloss, name).default._schema) for name in public]
+    (folder / "schemas.txt").write_text("".join(f"{each.split('::')[1]}\n" for each in schemas))
     program = torch.export.export(EveryOperator(), ([operands_of(loss) for loss, _ in CALLS],))
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds the writer's paths

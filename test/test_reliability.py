@@ -123,14 +123,15 @@ def test_no_host_sync_with_every_option(cuda):
     assert_close(fused["loss"], expected["loss"])
 
 
-@pytest.mark.parametrize("loss", ["cross_entropy", "nll_loss", "binary_cross_entropy_with_logits"])
+@pytest.mark.parametrize("loss", ["cross_entropy", "nll_loss", *POINTWISE_LOSSES])
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_no_host_sync_in_double_backward(cuda, loss):
-    x = torch.randn(5, 7, device=cuda, requires_grad=True)
-    target = torch.rand_like(x) if "binary" in loss else torch.randint(7, (5,), device=cuda)
-    (expected,) = torch.autograd.grad(getattr(flashloss, loss)(x, target), x)
+    x, function = torch.rand(5, 7, device=cuda, requires_grad=True), function_of(flashloss, loss)
+    target = torch.rand_like(x) if loss in POINTWISE_LOSSES else torch.randint(7, (5,), device=cuda)
+    (expected,) = torch.autograd.grad(function(x, target, reduction="mean"), x)
     with forbidding_syncs():
-        (gradient,) = torch.autograd.grad(getattr(flashloss, loss)(x, target), x, create_graph=True)
+        value = function(x, target, reduction="mean")
+        (gradient,) = torch.autograd.grad(value, x, create_graph=True)
     torch.testing.assert_close(gradient, expected, rtol=1e-5, atol=0)
 
 

@@ -11,9 +11,11 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import flashloss
+from flashloss import _pointwise
 from flashloss._kernel_choice import Layout, first_of_each_kernel, stretches
 
 DEVICE = sys.argv[1] if len(sys.argv) > 1 else "cuda"
@@ -197,8 +199,11 @@ def a_ring_that_goes_round() -> None:
 def row_operations(dtype: torch.dtype) -> None:
     """Their kernel depends on the bytes of all the inputs' rows together."""
     firsts = first_of_each_kernel(2 * dtype.itemsize)
-    names = ("warp", "warps", "block", "cluster", *["many slices"] * (dtype == torch.float32))
+    longest = ("wide cluster", "slices", "many slices") if dtype == torch.float32 else ()
+    names = ("warp", "warps", "block", "cluster", *longest)
     shapes = [(firsts[name], "contiguous") for name in names]
+    # The forward of log_softmax has only one input.
+    shapes += [(first_of_each_kernel(dtype.itemsize)["cluster"], "contiguous")]
     shapes += [(firsts["cluster"] + 7, "contiguous"), (33, "transposed"), (2049, "transposed")]
     loss, scale = flashloss.distillation_loss, torch.tensor(0.5, device=DEVICE)
     ops._set_setting("every_log_softmax", 1)
@@ -216,12 +221,13 @@ def row_operations(dtype: torch.dtype) -> None:
     with new_tensors_holding_nan():
         weight, teacher_weight = (random((firsts["block"], 8), dtype) for _ in range(2))
 
-        def two_heads(input: Tensor, teacher: Tensor) -> Tensor:
+        def two_heads(input: Tensor, teacher: Tensor, **options: Any) -> Tensor:
             return flashloss.linear_distillation_loss(
-                input, weight, teacher, teacher_weight, logits_dtype=torch.float32
+                input, weight, teacher, teacher_weight, **options
             )
 
-        step(two_heads, random((3, 8), dtype), random((3, 8), dtype))
+        for logits_dtype in (None, torch.float32):
+            step(two_heads, random((3, 8), dtype), random((3, 8), dtype), logits_dtype=logits_dtype)
 
 
 def nll(dtype: torch.dtype) -> None:
@@ -233,15 +239,9 @@ def pointwise(dtype: torch.dtype) -> None:
     x, y = random((4099,), dtype), random((4099,), dtype)
     flags = (torch.rand(4099) < 0.5).to(DEVICE)
     losses: list[Callable[..., Tensor]] = [
-        flashloss.binary_cross_entropy,
-        flashloss.binary_cross_entropy_with_logits,
-        flashloss.soft_margin_loss,
-        flashloss.mse_loss,
-        flashloss.l1_loss,
-        flashloss.smooth_l1_loss,
-        flashloss.huber_loss,
-        flashloss.kl_div,
-        flashloss.sigmoid_focal_loss,
+        *(getattr(flashloss, name) for name in flashloss.__all__ if name in vars(_pointwise)),
+        partial(flashloss.kl_div, log_target=True),
+        partial(flashloss.sigmoid_focal_loss, gamma=0.5),
     ]
     for loss in losses:
         step(loss, x[1:], y[1:], reduction="mean")  # the flat kernel
@@ -255,10 +255,11 @@ def pointwise(dtype: torch.dtype) -> None:
         partial(step, flashloss.mse_loss, x, y, weight=flags),
         partial(step, bce, cube, torch.randint(2, cube.shape).to(DEVICE), **weights),
         partial(step, bce, x[::2], y[::2]),
+        partial(step, F.l1_loss, x, y),  # whose backward writes over what it reads
     ]
     for call in calls:
         call()
-        with guessing():
+        with guessing(), flashloss.enabled(DEVICE):
             for upstream in (1.0, 2.0, 2.0, 2.0):  # a miss, then no guess, then a hit
                 call(upstream=upstream)
 

@@ -7,7 +7,6 @@
 #include "autograd/guess.h"
 #include "autograd/inside_stock.h"
 #include "generated/PointwiseLosses.h"
-#include "ops/pointwise.h"
 
 namespace flashloss::autograd {
 namespace {
@@ -22,12 +21,21 @@ Tensor pointwise_formula(const PointwiseProblem& problem) {
   const int functor = ops::check_pointwise(problem).functor;
   const at::ScalarType real =
       problem.target.scalar_type() == at::kDouble ? at::kDouble : ops::real_type(problem.input);
-  const Tensor x = problem.input.to(real), y = problem.target.to(real);
+  Tensor x = problem.input.to(real), y = problem.target.to(real);
   const Tensor pos_weight =
       problem.pos_weight.defined() ? problem.pos_weight.to(real) : FormulaMath::of(1);
   Tensor losses;
   const double options[] = {problem.first_option, problem.second_option};
   visit_pointwise_loss(functor, options, [&]<class Functor>(const Functor& loss) {
+    if (Functor::kWeightMasks && problem.weight.defined()) {
+      // Only where 0 times the element would be NaN, since the weight's own gradient needs the
+      // rest.
+      Tensor is_unusable = (x - y).square().isfinite().logical_not();
+      if (problem.divisor.defined()) is_unusable = is_unusable | (problem.divisor == 0);
+      const Tensor is_masked = is_unusable & (problem.weight == 0);
+      x = at::where(is_masked, 0, x);
+      y = at::where(is_masked, 0, y);
+    }
     if constexpr (std::is_same_v<Functor, core::BinaryCrossEntropy>) {
       // Its gradient has a floor of its own, which is not the derivative of the loss's. The
       // override would answer this call with the node that is asking.
@@ -43,6 +51,7 @@ Tensor pointwise_formula(const PointwiseProblem& problem) {
 struct Pointwise : LossOf<Pointwise> {
   PointwiseProblem problem;
   at::ScalarType dtype = at::kFloat;
+  ops::LossLayout layout = ops::LossLayout::kDirect;
   bool stock_saves_arguments = true;
   double share_of_mean = 1;  // that a part has
   // If so, the forward reads `arguments`, and writes a positive multiple of their difference's
@@ -76,9 +85,10 @@ struct Pointwise : LossOf<Pointwise> {
     if (guess.for_kernel && !holds_signs) guess.gradient = at::empty_like(problem.input);
     early = guess.as_early_work();
     if (holds_signs) {
-      return {ops::pointwise_forward(arguments, dtype, {guess.for_kernel, problem.input, true})};
+      return {ops::pointwise_forward(arguments, {dtype, layout},
+                                     {guess.for_kernel, problem.input, true})};
     }
-    return {ops::pointwise_forward(problem, dtype, {guess.for_kernel, guess.gradient})};
+    return {ops::pointwise_forward(problem, {dtype, layout}, {guess.for_kernel, guess.gradient})};
   }
 
   Tensors backward(const Step& step, const Tensors& upstream) override {
@@ -177,7 +187,8 @@ void save_no_more_than(core::StockSaves saves, Pointwise& loss) {
 
 }  // namespace
 
-Tensor pointwise_loss(const PointwiseProblem& problem, std::optional<at::ScalarType> stock_dtype) {
+Tensor pointwise_loss(const PointwiseProblem& problem,
+                      std::optional<ops::LossFormat> stock_format) {
   ops::check_float("input", problem.input);
   const ops::PointwiseRules rules = ops::pointwise_rules(problem);
   Pointwise loss;
@@ -192,8 +203,11 @@ Tensor pointwise_loss(const PointwiseProblem& problem, std::optional<at::ScalarT
   }
   const bool is_batch_mean = rules.has_batch_mean && problem.reduction == "batchmean";
   if (is_batch_mean) own.reduction = "sum";
-  loss.dtype = stock_dtype ? *stock_dtype : ops::direct_loss_type(own);
-  if (stock_dtype) save_no_more_than(rules.stock_saves, loss);
+  loss.dtype = stock_format ? stock_format->dtype : ops::direct_loss_type(own);
+  if (stock_format) {
+    loss.layout = stock_format->layout;
+    save_no_more_than(rules.stock_saves, loss);
+  }
 
   const Tensor result = differentiate(std::move(loss))[0];
   return is_batch_mean && problem.input.dim() > 0 ? result / problem.input.sym_size(0) : result;

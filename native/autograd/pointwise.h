@@ -1,11 +1,11 @@
 #pragma once
 
-#include "generated/Operators.h"
+#include "ops/pointwise.h"
 
 namespace flashloss::autograd {
 
-// The override gives the dtype of stock's loss. The backward then needs no more than stock's does.
+// The override gives the format of stock's loss. The backward then needs no more than stock's does.
 at::Tensor pointwise_loss(const PointwiseProblem& problem,
-                          std::optional<at::ScalarType> stock_dtype = {});
+                          std::optional<ops::LossFormat> stock_format = {});
 
 }  // namespace flashloss::autograd

@@ -4,6 +4,7 @@
 
 #include <iomanip>
 
+#include "core/pointwise/functor.h"
 #include "core/pointwise_call.h"
 #include "cpu/histories.h"
 #include "cpu/parallel_sum.h"
@@ -64,17 +65,41 @@ void evaluate(const Loss loss, Quantity quantity, const Arguments<Real> in, Bloc
   }
 }
 
-// One block of a line, with every operand loaded.
+// What fills one block: a part of a line, or several short lines end to end.
+struct Extent {
+  int columns, lines;
+
+  int count() const { return columns * lines; }
+
+  // Calls copy(offset, stride, count, place in the block, spacing there) for runs that cover it.
+  template <class Copy>
+  void for_each_run(const Operand& operand, int64_t offset, Copy copy) const {
+    const int64_t along = operand.stride[0], across = operand.stride[1];
+    if (lines == 1 || across == along * columns) return copy(offset, along, count(), 0, 1);
+    if (columns >= lines) {
+      for (int i = 0; i < lines; ++i) copy(offset + i * across, along, columns, i * columns, 1);
+    } else {
+      for (int i = 0; i < columns; ++i) copy(offset + i * along, across, lines, i, columns);
+    }
+  }
+};
+
+// One block, with every operand loaded.
 template <class Real>
 class Segment {
   using Math = VectorMath<Real>;
   using Vector = typename Math::Value;
 
  public:
-  Segment(const PointwiseCall& call, Formulas<Real> formulas, const core::PointwisePlace& place,
-          int count)
-      : call_(call), formulas_(formulas), place_(place), count_(count) {
-    arguments_ = {count, read(call.input, place.input, x_), read(call.target, place.target, y_),
+  Segment(const PointwiseCall& call, Formulas<Real> formulas, bool weight_masks,
+          const core::PointwisePlace& place, Extent extent)
+      : call_(call),
+        formulas_(formulas),
+        weight_masks_(weight_masks),
+        place_(place),
+        extent_(extent),
+        count_(extent.count()) {
+    arguments_ = {count_, read(call.input, place.input, x_), read(call.target, place.target, y_),
                   read(call.pos_weight, place.pos_weight, pos_weight_)};
     weights_ = read(call.weight, place.weight, weight_);
   }
@@ -83,7 +108,9 @@ class Segment {
   double losses() {
     formulas_(Quantity::kLoss, arguments_, out_);
     for (int i = 0; weights_ && i < count_; i += Math::kLanes) {
-      out_.set(i, core::weighted<Math>(Vector::loadu(weights_ + i), out_.at(i)));
+      const Vector weight = Vector::loadu(weights_ + i);
+      out_.set(i, core::unless_masked<Math>(weight_masks_, weight,
+                                            core::weighted<Math>(weight, out_.at(i))));
     }
     if (call_.losses) {
       store(call_.losses, place_.losses);
@@ -112,9 +139,14 @@ class Segment {
       Real* const results = direct ? direct : out_.values;
       const Real* const weights = weights_;
       for (int i = 0, count = count_; i < count; i += Math::kLanes) {
-        Vector factor = upstream ? Vector::loadu(upstream + i) * scale : scale;
-        if (weights) factor = Vector::loadu(weights + i) * factor;
-        (factor * out_.at(i)).store(results + i);
+        const Vector factor = upstream ? Vector::loadu(upstream + i) * scale : scale;
+        if (weights) {
+          const Vector weight = Vector::loadu(weights + i);
+          core::unless_masked<Math>(weight_masks_, weight, weight * factor * out_.at(i))
+              .store(results + i);
+        } else {
+          (factor * out_.at(i)).store(results + i);
+        }
       }
       if (!direct) store(gradient, offset);
     };
@@ -126,8 +158,9 @@ class Segment {
   // The operand's own memory, if that holds whole vectors of Real; or null.
   Real* in_place(const Operand& operand, int64_t offset) const {
     constexpr auto kReal = std::is_same_v<Real, float> ? core::Dtype::kFloat : core::Dtype::kDouble;
-    const bool fits =
-        operand.dtype == kReal && operand.stride[0] == 1 && count_ % Math::kLanes == 0;
+    const bool fits = operand.dtype == kReal && operand.stride[0] == 1 &&
+                      count_ % Math::kLanes == 0 &&
+                      (extent_.lines == 1 || operand.stride[1] == extent_.columns);
     return fits ? static_cast<Real*>(operand.data) + offset : nullptr;
   }
 
@@ -135,18 +168,22 @@ class Segment {
   C10_NOINLINE const Real* read(const Operand& operand, int64_t offset, Block<Real>& copy) const {
     if (!operand) return nullptr;
     if (const Real* const values = in_place(operand, offset)) return values;
-    copy.load(operand.data, operand.dtype, offset, operand.stride[0], count_);
+    extent_.for_each_run(operand, offset,
+                         [&](auto... run) { copy.load(operand.data, operand.dtype, run...); });
     copy.pad(count_, 0);
     return copy.values;
   }
 
   C10_NOINLINE void store(const Operand& operand, int64_t offset) const {
-    out_.store(operand.data, operand.dtype, offset, operand.stride[0], count_);
+    extent_.for_each_run(operand, offset,
+                         [&](auto... run) { out_.store(operand.data, operand.dtype, run...); });
   }
 
   const PointwiseCall& call_;
   const Formulas<Real> formulas_;
+  const bool weight_masks_;
   const core::PointwisePlace& place_;
+  const Extent extent_;
   const int count_;
   Arguments<Real> arguments_;
   const Real* weights_;
@@ -154,20 +191,23 @@ class Segment {
 };
 
 template <class Real>
-C10_NOINLINE void run(const PointwiseCall& call, Formulas<Real> formulas) {
+C10_NOINLINE void run(const PointwiseCall& call, Formulas<Real> formulas, bool weight_masks) {
   const bool wants_loss = call.wants_loss(), wants_gradient = call.wants_gradient();
   if (!wants_loss && !wants_gradient) return;
   const double total = parallel_sum(call.count, kPieceElements, [&](int64_t begin, int64_t end) {
     double sum = 0;
     while (begin < end) {
       const int64_t line = begin / call.size[0], column = begin % call.size[0];
-      const int count =
-          int(std::min({end - begin, call.size[0] - column, int64_t(Block<Real>::kSize)}));
+      const int64_t room = std::min<int64_t>(end - begin, Block<Real>::kSize);
+      Extent extent{int(std::min(room, call.size[0] - column)), 1};
+      if (call.dims > 1 && extent.columns == call.size[0]) {
+        extent.lines = int(std::min(room / extent.columns, call.size[1] - line % call.size[1]));
+      }
       const core::PointwisePlace place(call, line, column);
-      Segment<Real> segment(call, formulas, place, count);
+      Segment<Real> segment(call, formulas, weight_masks, place, extent);
       if (wants_loss) sum += segment.losses();
       if (wants_gradient) segment.gradients();
-      begin += count;
+      begin += extent.count();
     }
     return sum;
   });
@@ -184,7 +224,8 @@ void pointwise(const PointwiseCall& call) {
     const auto formulas = [&](Quantity quantity, const auto& arguments, auto& out) {
       evaluate(loss, quantity, arguments, out);
     };
-    call.in_double ? run<double>(call, formulas) : run<float>(call, formulas);
+    call.in_double ? run<double>(call, formulas, loss.kWeightMasks)
+                   : run<float>(call, formulas, loss.kWeightMasks);
   });
 }
 

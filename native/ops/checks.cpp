@@ -62,12 +62,11 @@ bool broadcasts_to(c10::SymIntArrayRef shape, c10::SymIntArrayRef to) {
 
 at::ScalarType real_type(const at::Tensor& input) { return at::toOpMathType(input.scalar_type()); }
 
-core::Reduction parse_reduction(std::string_view reduction) {
+core::Reduction parse_reduction(std::string_view reduction, const char* other_choices) {
   if (reduction == "mean") return core::Reduction::kMean;
   if (reduction == "sum") return core::Reduction::kSum;
-  TORCH_CHECK_VALUE(reduction == "none",
-                    "flashloss: reduction must be 'none', 'mean' or 'sum', but got '", reduction,
-                    "'");
+  TORCH_CHECK_VALUE(reduction == "none", "flashloss: reduction must be ", other_choices,
+                    "'none', 'mean' or 'sum', but got '", reduction, "'");
   return core::Reduction::kNone;
 }
 

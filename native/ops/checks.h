@@ -18,7 +18,7 @@ bool broadcasts_to(c10::SymIntArrayRef shape, c10::SymIntArrayRef to);
 // The type in which a loss of this input is computed and returned.
 at::ScalarType real_type(const at::Tensor& input);
 
-core::Reduction parse_reduction(std::string_view reduction);
+core::Reduction parse_reduction(std::string_view reduction, const char* other_choices = "");
 
 // The shape of a tensor's samples: its own without the class dimension.
 Shape sample_shape(const at::Tensor& input, int64_t class_dim);

@@ -81,6 +81,25 @@ void run(core::PointwiseCall& call, const PointwiseProblem& problem, const at::T
   kernels::pointwise(device, call);
 }
 
+at::Tensor new_losses(const PointwiseProblem& problem, LossFormat format) {
+  const at::Tensor &input = problem.input, &target = problem.target;
+  if (format.layout == LossLayout::kDirect || (input.is_contiguous() && target.is_contiguous())) {
+    const bool like_target = target.sym_sizes() == input.sym_sizes() && input.dim() > 1 &&
+                             target.is_contiguous_or_false();
+    return at::empty_like(like_target ? target : input, format.dtype);
+  }
+  const bool input_leads = format.layout == LossLayout::kInput;
+  return at::TensorIteratorConfig()
+      .check_all_same_dtype(false)
+      .check_all_same_device(false)
+      .declare_static_dtype_and_device(format.dtype, input.device())
+      .add_owned_output({})
+      .add_const_input(input_leads ? input : target)
+      .add_const_input(input_leads ? target : input)
+      .build()
+      .output();
+}
+
 }  // namespace
 
 PointwiseRules pointwise_rules(std::string_view name, double first_option, double second_option) {
@@ -114,7 +133,7 @@ PointwiseRules check_pointwise(const PointwiseProblem& problem) {
   check_factor("weight", problem.weight, input.sym_sizes(), input);
   check_factor("pos_weight", problem.pos_weight, input.sym_sizes(), input);
   check_factor("divisor", problem.divisor, {}, input);
-  parse_reduction(problem.reduction);
+  parse_reduction(problem.reduction, rules.has_batch_mean ? "'batchmean', " : "");
   return rules;
 }
 
@@ -131,16 +150,13 @@ at::ScalarType direct_loss_type(const PointwiseProblem& problem) {
   return is_promoted ? at::kDouble : real_type(problem.input);
 }
 
-at::Tensor pointwise_forward(const PointwiseProblem& problem, at::ScalarType dtype,
+at::Tensor pointwise_forward(const PointwiseProblem& problem, LossFormat format,
                              const GuessedGradient& guessed) {
   core::PointwiseCall call = checked_call(problem, guessed.guess);
   const at::Tensor& input = problem.input;
   const bool reduces = problem.reduction != "none";
-  // A contiguous input or target gives a contiguous loss, which a caller may view as in stock.
-  const bool like_target = problem.target.sym_sizes() == input.sym_sizes() && input.dim() > 1 &&
-                           problem.target.is_contiguous_or_false();
-  const at::Tensor loss = reduces ? at::empty({}, input.options().dtype(dtype))
-                                  : at::empty_like(like_target ? problem.target : input, dtype);
+  const at::Tensor loss =
+      reduces ? at::empty({}, input.options().dtype(format.dtype)) : new_losses(problem, format);
   if (input.is_meta()) return loss;
   if (reduces) call.reduced_loss = output_values(loss);
   core::PlanCall plan{.guess = guessed.guess};
@@ -178,7 +194,7 @@ std::tuple<at::Tensor, at::Tensor> pointwise_backward(const at::Tensor& grad_out
 }
 
 at::Tensor traced_pointwise_forward(const PointwiseProblem& problem) {
-  return pointwise_forward(problem, direct_loss_type(problem));
+  return pointwise_forward(problem, {direct_loss_type(problem)});
 }
 
 std::tuple<at::Tensor, at::Tensor> traced_pointwise_backward(const at::Tensor& grad_output,

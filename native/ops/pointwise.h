@@ -37,7 +37,16 @@ struct GuessedGradient {
   bool keeps_signs = false;
 };
 
-at::Tensor pointwise_forward(const PointwiseProblem& problem, at::ScalarType dtype,
+// The memory order of an unreduced loss. Stock's follows one argument, and where that is broadcast
+// the other. A direct call's is contiguous if either of them is.
+enum class LossLayout { kDirect, kInput, kTarget };
+
+struct LossFormat {
+  at::ScalarType dtype;
+  LossLayout layout = LossLayout::kDirect;
+};
+
+at::Tensor pointwise_forward(const PointwiseProblem& problem, LossFormat format,
                              const GuessedGradient& guessed = {});
 
 // The gradients of the input and the target. One that is not needed is undefined.

@@ -82,7 +82,9 @@ Tensor serve_pointwise(const AtenPointwiseCall& call) {
   if (call.grad_output.defined()) {
     return std::get<0>(ops::pointwise_backward(call.grad_output, {true, false}, problem));
   }
-  return autograd::pointwise_loss(problem, stock_dtype(call));
+  const auto layout =
+      call.layout == StockLayout::input ? ops::LossLayout::kInput : ops::LossLayout::kTarget;
+  return autograd::pointwise_loss(problem, ops::LossFormat{stock_dtype(call), layout});
 }
 
 }  // namespace flashloss::override

@@ -6,14 +6,16 @@
 
 namespace flashloss::override {
 
-// Spelt as in codegen.yaml: the targets that stock takes, and the dtype of its loss.
+// Spelt as in codegen.yaml: the targets that stock takes, and the dtype and layout of its loss.
 enum class StockTargets { like_input, floating, numbers, numbers_or_bool };
 enum class StockDtype { input, target, promoted };
+enum class StockLayout { input, target };
 
 struct AtenPointwiseCall {
   const char* loss;
   StockTargets targets;
   StockDtype dtype;
+  StockLayout layout;
 
   Tensor grad_output;  // of a backward operator
   Tensor self, target;

@@ -13,6 +13,7 @@ class Group:
     name: str
     text: str
     parameters: tuple["Parameter", ...]
+    appended: tuple[str, ...]  # its arguments that go last in a schema, those of its groups too
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class StockPointwise:
     loss: PointwiseLoss
     targets: str
     dtype: str
+    layout: str
 
 
 @dataclass(frozen=True)

@@ -37,13 +37,15 @@ def _members(group: Group, prefix: str) -> Iterator[tuple[str, str]]:
             yield f"{prefix}.{parameter.name}", str(parameter.type)
 
 
-def _unpacked(parameter: Parameter) -> str:
-    if not isinstance(parameter, GroupUse):
-        return parameter.name
-    return ", ".join(
-        f"if_defined({path})" if schema_type == "Tensor?" else path
-        for path, schema_type in _members(parameter.group, parameter.name)
-    )
+def _unpacked(operator: Operator) -> str:
+    """The dispatcher's arguments, from the structs that hold them."""
+    members = {
+        path.rpartition(".")[2]: f"if_defined({path})" if schema_type == "Tensor?" else path
+        for use in operator.parameters
+        if isinstance(use, GroupUse)
+        for path, schema_type in _members(use.group, use.name)
+    }
+    return ", ".join(members.get(each.name, each.name) for each in cpp.arguments(operator.schema))
 
 
 def _struct(group: Group) -> Iterator[str]:
@@ -80,7 +82,7 @@ def _dispatcher_call(operator: Operator) -> Iterator[str]:
     yield "  static const auto op = c10::Dispatcher::singleton()"
     yield f'      .findSchemaOrThrow("flashloss::{operator.name}", "")'
     yield f"      .typed<{cpp.function_type(operator.schema)}>();"
-    yield f"  return op.call({', '.join(map(_unpacked, operator.parameters))});"
+    yield f"  return op.call({_unpacked(operator)});"
     yield "}"
 
 

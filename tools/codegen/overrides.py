@@ -26,6 +26,7 @@ def _pointwise_adapter(schema: FunctionSchema, stock: StockPointwise) -> Iterato
         f'.loss = "{stock.loss.operator.name}"',
         f".targets = override::StockTargets::{stock.targets}",
         f".dtype = override::StockDtype::{stock.dtype}",
+        f".layout = override::StockLayout::{stock.layout}",
         *(f".{name} = {name}" for name in _POINTWISE_MEMBERS if name in names),
         f".options = {{{options}}}",
     ]

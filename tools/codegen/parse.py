@@ -32,6 +32,7 @@ POINTWISE_ARGUMENTS = ("input", "target", "weight", "pos_weight", "reduction")
 MAX_POINTWISE_OPTIONS = 2
 STOCK_TARGETS = ("like_input", "floating", "numbers", "numbers_or_bool")
 STOCK_DTYPES = ("input", "target", "promoted")
+STOCK_LAYOUTS = ("input", "target")
 _AT_BACKEND = {"Backend": "previous_kernel"}
 
 
@@ -84,10 +85,24 @@ def _expand(text: str, groups: dict[str, Group]) -> tuple[str, tuple[Parameter, 
     return ", ".join(pieces), tuple(parameters)
 
 
+def _appended_in(parameters: Iterable[Parameter]) -> list[str]:
+    uses = (each for each in parameters if isinstance(each, GroupUse))
+    return [name for use in uses for name in use.group.appended]
+
+
+def _in_schema_order(arguments: str, appended: list[str]) -> str:
+    """Moves the appended arguments to the end, so that no released one changes its place."""
+    items = _split(arguments)
+    moved = [item for item in items if item != "*" and Argument.parse(item).name in appended]
+    if moved and "*" not in items[: items.index(moved[0])]:
+        raise ValueError(f"the appended argument '{moved[0]}' must be keyword-only")
+    return ", ".join([item for item in items if item not in moved] + moved)
+
+
 def _operator(text: str, dispatch: dict[str, str], manifest: Manifest) -> Operator:
     name, arguments, returns = _match(r"(\w+)\((.*)\) -> (.+)", text, "name(arguments) -> returns")
     arguments, parameters = _expand(arguments, manifest.groups)
-    signature = f"({arguments}) -> {returns}"
+    signature = f"({_in_schema_order(arguments, _appended_in(parameters))}) -> {returns}"
     # torchgen holds names to aten's conventions, which a custom op need not follow.
     schema = FunctionSchema.parse("op" + signature)
     return Operator(name, name + signature, schema, parameters, dispatch)
@@ -95,7 +110,10 @@ def _operator(text: str, dispatch: dict[str, str], manifest: Manifest) -> Operat
 
 def _add_group(entry: Entry, manifest: Manifest) -> None:
     name = entry["group"]
-    manifest.groups[name] = Group(name, *_expand(entry["arguments"], manifest.groups))
+    text, parameters = _expand(entry["arguments"], manifest.groups)
+    appended = _split(entry.get("appended", ""))
+    _require_known("argument", appended, [parameter.name for parameter in parameters])
+    manifest.groups[name] = Group(name, text, parameters, (*appended, *_appended_in(parameters)))
 
 
 def _add_func(entry: Entry, manifest: Manifest) -> None:
@@ -128,11 +146,13 @@ def _add_pointwise(entry: Entry, manifest: Manifest) -> None:
 
 def _pointwise_overrides(loss: PointwiseLoss, entry: Entry) -> Iterator[Override]:
     """Replaces aten's operator of the loss's name, and optionally the operator of its backward."""
-    _require_known("key", entry, ("targets", "dtype", "out", "backward_out"))
+    _require_known("key", entry, ("targets", "dtype", "layout", "out", "backward_out"))
     _require_known("kind of targets", [entry["targets"]], STOCK_TARGETS)
     _require_known("dtype", [entry["dtype"]], STOCK_DTYPES)
+    layout = entry.get("layout", "input")
+    _require_known("layout", [layout], STOCK_LAYOUTS)
     name = loss.operator.name
-    stock = StockPointwise(loss, entry["targets"], entry["dtype"])
+    stock = StockPointwise(loss, entry["targets"], entry["dtype"], layout)
 
     def override(schema: FunctionSchema, out: str | None, keys: dict[str, str]) -> Override:
         given = {argument.name for argument in schema.arguments.flat_all} - {"grad_output", "self"}
@@ -176,7 +196,7 @@ def _add_override(entry: Entry, manifest: Manifest) -> None:
 
 # By an entry's first key: what adds it, the namespace of its name, and its other keys.
 _KINDS: dict[str, tuple[Callable[[Entry, Manifest], None], str, tuple[str, ...]]] = {
-    "group": (_add_group, "group", ("arguments",)),
+    "group": (_add_group, "group", ("arguments", "appended")),
     "func": (_add_func, "operator", ("dispatch",)),
     "pointwise": (_add_pointwise, "operator", ("functor", "stock")),
     "kernel": (_add_kernel, "kernel", ("backends",)),

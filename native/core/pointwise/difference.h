@@ -9,6 +9,7 @@ namespace flashloss::core {
 template <class Derived>
 struct LossOfDifference : PointwiseLoss {
   static constexpr Pairing kPairing = Pairing::kSymmetric;
+  static constexpr bool kWeightMasks = true;  // since a missing measurement is often NaN or inf
 
   template <class M, class V>
   FLASHLOSS_INLINE V loss(V x, V y, V) const {

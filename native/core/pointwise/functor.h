@@ -25,12 +25,19 @@ struct PointwiseLoss {
   static constexpr bool kNeedsUnitInterval = false;    // of x and y
   static constexpr bool kMeanDividesByWeight = false;  // by its sum, in place of the count
   static constexpr bool kHasBatchMean = false;
+  static constexpr bool kWeightMasks = false;  // a weight of 0 hides even NaN, in every result
 
   StockSaves stock_saves() const { return StockSaves::kArguments; }
 
   // What invalid options lack, such as "a positive delta"; or null.
   const char* unmet_need() const { return nullptr; }
 };
+
+// `value`, or 0 if `weight` masks its element.
+template <class M, class V = typename M::Value>
+FLASHLOSS_INLINE V unless_masked(bool weight_masks, V weight, V value) {
+  return weight_masks ? M::select(weight == M::of(0), M::of(0), value) : value;
+}
 
 // A scalar option as a value of the arithmetic M, with all the digits that M can use.
 template <class M>

@@ -50,27 +50,30 @@ __device__ __forceinline__ double do_group(const PointwiseCall& call, const Loss
                ? load_any<Real, N>(operand.data, operand.dtype, offset, operand.stride[0], valid)
                : Run<Real, N>::of(1);
   };
+  const Elements<Math, N> group{load(call.input, place.input), load(call.target, place.target),
+                                load(call.pos_weight, place.pos_weight)};
+  const Run<Real, N> weight = load(call.weight, place.weight);
   Run<Real, N> out;
   const auto store = [&](const Operand& operand, int64_t offset) {
     store_any(operand.data, operand.dtype, offset, operand.stride[0], valid, out);
   };
-  const Elements<Math, N> group{load(call.input, place.input), load(call.target, place.target),
-                                load(call.pos_weight, place.pos_weight)};
-  const Run<Real, N> weight = load(call.weight, place.weight);
+  const auto set = [&](int i, Real value) {
+    out[i] = core::unless_masked<Math>(Loss::kWeightMasks, weight[i], value);
+  };
 
   if (work.gradient) {
     Run<Real, N> factor = Run<Real, N>::of(1);
     if (!call.shares_upstream) factor = load(call.upstream, place.upstream);
     for (int i = 0; i < N; ++i) factor[i] = weight[i] * (factor[i] * work.gradient_scale);
     if (call.grad_input) {
-      for (int i = 0; i < N; ++i) out[i] = factor[i] * group.slope_at(loss, i);
+      for (int i = 0; i < N; ++i) set(i, factor[i] * group.slope_at(loss, i));
       store(call.grad_input, place.grad_input);
     }
     // With N = 1 this is the tail of another kernel, which is never asked for this gradient.
     if (N > 1 && call.grad_target) {
       for (int i = 0; i < N; ++i) {
-        out[i] = factor[i] *
-                 loss.template target_gradient<Math>(group.x[i], group.y[i], group.pos_weight[i]);
+        set(i, factor[i] * loss.template target_gradient<Math>(group.x[i], group.y[i],
+                                                               group.pos_weight[i]));
       }
       store(call.grad_target, place.grad_target);
     }
@@ -78,7 +81,7 @@ __device__ __forceinline__ double do_group(const PointwiseCall& call, const Loss
   if (!work.loss) return 0;
   group.template assert_in_domain<Loss>();
   for (int i = 0; i < N; ++i) {
-    out[i] = i < valid ? core::weighted<Math>(weight[i], group.loss_at(loss, i)) : 0;
+    set(i, i < valid ? core::weighted<Math>(weight[i], group.loss_at(loss, i)) : 0);
   }
   if (call.losses) store(call.losses, place.losses);
   return out.sum();

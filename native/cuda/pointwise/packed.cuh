@@ -145,7 +145,11 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentPointwiseBlocks)
     pack.y = target.convert(call.target);
     if (call.pos_weight) pack.pos_weight = pos_weight.convert(call.pos_weight);
     // A call that reads the upstream gradient wants no loss, so one factor serves both results.
-    auto factor = call.weight ? weight.convert(call.weight) : Run<float, kSize>::of(1);
+    const auto weights = call.weight ? weight.convert(call.weight) : Run<float, kSize>::of(1);
+    const auto unless_masked = [&](int i, float value) {
+      return core::unless_masked<Math>(Loss::kWeightMasks, weights[i], value);
+    };
+    auto factor = weights;
     if (reads_upstream) {
       const auto values = upstream.convert(call.upstream);
       for (int i = 0; i < kSize; ++i) factor[i] *= values[i];
@@ -154,11 +158,13 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentPointwiseBlocks)
 
     if (work.loss && call.weight) {
       for (int i = 0; i < kSize; ++i) {
-        pack.losses[i] = core::weighted<Math>(factor[i], pack.losses[i]);
+        pack.losses[i] = unless_masked(i, core::weighted<Math>(factor[i], pack.losses[i]));
       }
     }
     if (work.gradient) {
-      for (int i = 0; i < kSize; ++i) pack.slopes[i] *= factor[i] * work.gradient_scale;
+      for (int i = 0; i < kSize; ++i) {
+        pack.slopes[i] = unless_masked(i, pack.slopes[i] * (factor[i] * work.gradient_scale));
+      }
       Pack<T>::of(pack.slopes.element).store(index.in<T>(call.grad_input));
     }
     if (call.losses) {

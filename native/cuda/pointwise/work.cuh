@@ -2,7 +2,7 @@
 // few elements in registers.
 #pragma once
 
-#include "core/math.h"
+#include "core/pointwise/functor.h"
 #include "core/pointwise_call.h"
 #include "cuda/kernels/grid_size.cuh"
 #include "cuda/kernels/pack.cuh"

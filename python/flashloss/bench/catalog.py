@@ -25,8 +25,10 @@ from .workloads.simple_losses import (
     Focal,
     Huber,
     KlDiv,
+    MaskedMse,
     Mse,
     Nll,
+    SlicedMse,
     SmoothL1,
     SoftMargin,
 )
@@ -118,6 +120,8 @@ class Catalog:
         rows.append(("bce-fp32-labels-bf16", bce(_BF16, option="float32 labels"), 1.35))
         for name, workload, target in rows:
             yield Case(name, "losses", workload, target=target)
+        yield Case("mse-mask-bf16", "losses", MaskedMse(self._shape(2**16, 2**10), _BF16))
+        yield Case("mse-sliced-fp32", "losses", SlicedMse(self._shape(2**22, 4), _FP32))
 
     def _forward_only(self) -> Iterator[Case]:
         for name, shape, target in [

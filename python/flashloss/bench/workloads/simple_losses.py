@@ -157,6 +157,53 @@ class Mse(_PointwiseLoss):
         return (input - target).square()
 
 
+class MaskedMse(Mse):
+    """A matrix of which a bool mask keeps every second column."""
+
+    def remarks(self) -> list[str]:
+        return ["bool mask"]
+
+    def _mask_like(self, rows: Tensor) -> Tensor:
+        return (torch.arange(rows.shape[1], device=rows.device) % 2 == 0).expand(rows.shape)
+
+    def contenders(self) -> list[Contender]:
+        def stock(input: Tensor, target: Tensor, mask: Tensor) -> Tensor:
+            return F.mse_loss(input, target, weight=mask)  # type: ignore[call-arg]
+
+        def ours(input: Tensor, target: Tensor, mask: Tensor) -> Tensor:
+            return flashloss.mse_loss(input, target, weight=mask)
+
+        return [
+            Contender("stock", lambda: stock),
+            compiled(stock),
+            Contender("flashloss", lambda: ours),
+        ]
+
+    def step(self, function: Function, device: torch.device) -> Step:
+        mask = self._mask_like(self.inputs(seeded(device))[1]).contiguous()
+        return super().step(lambda input, target: function(input, target, mask), device)
+
+    def exact(self, input: Tensor, target: Tensor) -> Tensor:
+        return super().exact(input, target) * self._mask_like(input)
+
+    def divisor(self) -> int:
+        return self.shape[0] * ((self.shape[1] + 1) // 2)
+
+    def floor_bytes(self) -> int:
+        return super().floor_bytes() + math.prod(self.shape)
+
+
+class SlicedMse(Mse):
+    """All but the last column of a matrix, as a detector's boxes are."""
+
+    def remarks(self) -> list[str]:
+        return ["sliced input"]
+
+    def inputs(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        input, target = super().inputs(generator)
+        return F.pad(input, (0, 1))[:, :-1], target
+
+
 class L1(_PointwiseLoss):
     title = "L1"
     function_name = aten_op = "l1_loss"
