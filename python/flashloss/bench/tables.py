@@ -112,7 +112,7 @@ def _verdict(case: CaseResult) -> str:
         rival = case.measurements.get(case.target, Measurement("missing"))
         limits.append((case.target, rival.ratio, ours.ratio))
     elif case.target is not None:
-        limits.append((f"{case.target:.2f}", case.target, ours.ratio))
+        limits.append((f"{case.target:.3f}".removesuffix("0"), case.target, ours.ratio))
     if isinstance(case.target_bytes, str):
         rival = case.measurements.get(case.target_bytes, Measurement("missing"))
         limits.append((f"({case.target_bytes})", rival.peak_bytes, ours.peak_bytes))
