@@ -7,7 +7,9 @@ namespace flashloss::ops {
 namespace {
 
 at::Tensor call_collective(const char* name, torch::jit::Stack stack) {
-  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
+  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
+  op.schema().checkAndNormalizeInputs(stack);  // adds the defaults, which differ between releases
+  op.callBoxed(stack);
   return stack[0].toTensor();
 }
 
