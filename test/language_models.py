@@ -1,6 +1,7 @@
 """Tiny transformers models, and the comparison of a step with the untouched model's."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -86,7 +87,8 @@ def assert_fused(model, stock, batch, is_compiled=False, **options):
 
 def assert_unfused(model, stock, batch, reason):
     flashloss.reset_stats()
-    with pytest.warns(UserWarning, match=f"fuse_head computes the whole logits.*{reason}"):
+    warning = f"fuse_head computes the whole logits.*{re.escape(reason)}"
+    with pytest.warns(UserWarning, match=warning):
         ours, theirs = compare_step(model, stock, batch)
     assert type(ours.logits) is torch.Tensor and torch.equal(ours.logits, theirs.logits)
     ((counted, count),) = flashloss.stats()["fuse_head"]["fallbacks"].items()

@@ -4,6 +4,7 @@ import copy
 import gc
 import inspect
 import pickle
+import runpy
 import sys
 import types
 import warnings
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import flashloss
+from flashloss.integrations import _fused_head, _torch_internals
 from flashloss.integrations.transformers import fuse_head
 from language_models import (
     VOCABULARY,
@@ -52,6 +54,14 @@ def test_other_calls_get_logits(device):
     assert torch.equal(ours.logits, theirs.logits)
     options = {"max_new_tokens": 3, "do_sample": False}
     assert torch.equal(model.generate(tokens, **options), stock.generate(tokens, **options))
+
+
+def test_a_torch_that_has_moved_a_private_name_gets_real_logits(monkeypatch):
+    assert not _torch_internals.moved
+    monkeypatch.delattr(torch._C, "_swap_tensor_impl")
+    monkeypatch.setattr(_fused_head, "moved", runpy.run_path(_torch_internals.__file__)["moved"])
+    stock = make_model()
+    assert_unfused(fused_copy(stock), stock, make_batch(), f"torch {torch.__version__} has moved")
 
 
 def test_outputs_keep_their_positions():

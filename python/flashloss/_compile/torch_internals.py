@@ -26,6 +26,8 @@ _NAMES = (
     "torch.amp:_exit_autocast",
     "torch._dynamo.config:caching_precompile",
     "torch._dynamo.decorators:skip",
+    "torch._dynamo.exc:RestartAnalysis",
+    "torch._dynamo.exc:Unsupported",
     "torch._dynamo.guards:GuardBuilder.EQUALS_MATCH",
     "torch._dynamo.guards:install_guard",
     "torch._dynamo.source:AttrSource",
@@ -69,6 +71,11 @@ def _exist(*names: str) -> bool:
         _warn_once()
         return False
     return True
+
+
+@runs_while_tracing
+def knows_dynamo() -> bool:
+    return _exist(*_NAMES)
 
 
 # ---- Patches
@@ -119,7 +126,7 @@ def put_build_in_cache_keys() -> None:
 
 def intercept_graphs(compile_graph: Callable[..., Any]) -> None:
     """Sends the graphs of torch.compile's default backend to `compile_graph`."""
-    if not _exist(*_NAMES):
+    if not knows_dynamo():
         return
     backend: Any = torch._TorchCompileInductorWrapper
     stock = backend.__call__
@@ -165,6 +172,10 @@ def writes_traced_to(node_name: str) -> int:
     (node,) = (each for each in _current_frame().output.graph.nodes if each.name == node_name)
     tensor = node.meta["example_value"]
     return 0 if tensor.is_inference() else tensor._version
+
+
+def break_graph(reason: str) -> NoReturn:
+    raise torch._dynamo.exc.Unsupported(reason)
 
 
 def trace_again() -> NoReturn:

@@ -16,7 +16,6 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from .._compile.torch_internals import (
     forbids_graph_breaks,
@@ -31,6 +30,12 @@ from .._stats import count_fallback, count_fused
 from ._head_formula import Formula
 from ._lazy_tensor import LazyTensor, as_plain, become_plain, lazy_linear
 from ._token_metrics import TokenMetrics
+from ._torch_internals import (
+    active_saved_tensor_hooks,
+    outside_dynamo,
+    tree_map_only,
+    without_subclass_functions,
+)
 
 _OTHER_USE = "the model does more with the logits than scale, softcap and cross entropy"
 FULLGRAPH = "a function with fullgraph=True holds only a part of the fused model"
@@ -88,7 +93,7 @@ class DeferredLogits(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_functions():
             return _apply(function, arguments, keywords or {})
 
     def _is_as_made(self) -> bool:
@@ -177,7 +182,7 @@ def _stock_cross_entropy(
 
 def deferred_cross_entropy(logits: DeferredLogits, target: Tensor, **options: Any) -> Tensor:
     """`flashloss.cross_entropy` over the last dimension, without the logits if it can."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclass_functions():
         if not _can_fold(logits):
             return cross_entropy(logits._use_in(cross_entropy), target, dim=-1, **options)
         loss = logits._fused_loss(target, options)
@@ -188,15 +193,11 @@ def deferred_cross_entropy(logits: DeferredLogits, target: Tensor, **options: An
 
 def settle(logits: DeferredLogits) -> Tensor | None:
     """What a model returns for these logits: None if its loss did without them, else a tensor."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclass_functions():
         if logits.call.gave_loss and not logits.call.is_used:
             return None
         logits.call.use(_NO_LOSS)
         return logits._as_plain()
-
-
-def _saved_tensor_hooks() -> Any:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 class LazyLogits(LazyTensor, DeferredLogits):
@@ -216,12 +217,12 @@ class LazyLogits(LazyTensor, DeferredLogits):
     @staticmethod
     def _adopt(lazy: Any, call: HeadCall, formula: Formula) -> "LazyLogits":
         lazy.call, lazy.formula, lazy.made_by = call, formula, lazy.grad_fn
-        lazy.saved_by = _saved_tensor_hooks()
+        lazy.saved_by = active_saved_tensor_hooks()
         lazy.__class__ = LazyLogits
         return lazy
 
     @classmethod
-    @torch._disable_dynamo
+    @outside_dynamo
     def __torch_function__(  # type: ignore[override]
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
@@ -233,14 +234,14 @@ class LazyLogits(LazyTensor, DeferredLogits):
             LazyTensor.__tensor_flatten__(self)
         self.call.use(FULLGRAPH)
         self.call.on_fullgraph()
-        with torch._C.DisableTorchFunctionSubclass(), torch.set_grad_enabled(self.call.grad_mode):
+        with without_subclass_functions(), torch.set_grad_enabled(self.call.grad_mode):
             become_plain(self)
         trace_again()
 
-    @torch._disable_dynamo
+    @outside_dynamo
     def _is_as_made(self) -> bool:
         # A checkpoint that starts after the head must not find other logits when it runs again.
-        if _saved_tensor_hooks() not in (None, self.saved_by):
+        if active_saved_tensor_hooks() not in (None, self.saved_by):
             return False
         # A custom Function gives a new history to a tensor that it returns or marks as dirty.
         return self.grad_fn is self.made_by and (self.is_inference() or self._version == 0)
@@ -272,7 +273,7 @@ class LazyLogits(LazyTensor, DeferredLogits):
         # Others get a plain view, whose memory a kernel or NumPy can reach.
         return self if is_about_this_tensor else self.view_as(self)
 
-    @torch._disable_dynamo
+    @outside_dynamo
     def _fused_loss(self, target: Tensor, options: dict[str, Any]) -> Tensor:
         self.tape.check_operands()
         loss = DeferredLogits._fused_loss(self, target, options)
@@ -284,7 +285,7 @@ class LazyLogits(LazyTensor, DeferredLogits):
         self.call.on_use.append(partial(detour.append, gradient))
         return _Shortcut.apply(loss, self, detour)
 
-    @torch._disable_dynamo
+    @outside_dynamo
     def _as_plain(self) -> Tensor:
         return self if self.retains_grad else as_plain(self)
 

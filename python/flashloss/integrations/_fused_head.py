@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .._compile.torch_internals import forbids_graph_breaks, only_inlined
+from .._compile.torch_internals import forbids_graph_breaks, knows_dynamo, only_inlined
 from .._devices import device_obstacle
 from .._stats import count_fallback
 from ._deferred_logits import (
@@ -33,6 +33,14 @@ from ._deferred_logits import (
     settle,
 )
 from ._token_metrics import TokenMetrics, with_metrics
+from ._torch_internals import (
+    HAS_MOVED,
+    current_autograd_node,
+    is_transformed,
+    moved,
+    next_node_number,
+    outside_dynamo,
+)
 
 _REPLICA = "_fuse_head_replica"
 """The keyword that tells a `_ModelForward` to run a copy of its model."""
@@ -97,16 +105,16 @@ class _HeadForward:
         self.mode, self.wants_metrics = mode, wants_metrics
         self.is_awaited = mode == "eager"
         if mode == "eager":
-            self.first_node = torch.autograd._get_sequence_nr()
+            self.first_node = next_node_number()
 
     def stop(self) -> None:
         if self.mode == "eager":
             self._remember_nodes()
         self.mode, self.is_awaited = "idle", False
 
-    @torch._disable_dynamo
+    @outside_dynamo
     def _remember_nodes(self) -> None:
-        self.fused_nodes.append(range(self.first_node, torch.autograd._get_sequence_nr()))
+        self.fused_nodes.append(range(self.first_node, next_node_number()))
         self._remove_hook()
 
     def _new_call(self) -> HeadCall:
@@ -118,7 +126,9 @@ class _HeadForward:
 
     def _recomputes_a_fused_call(self) -> bool:
         """Whether a checkpoint is running the head again, which must then do as it did before."""
-        node = None if torch.compiler.is_compiling() else torch._C._current_autograd_node()
+        if torch.compiler.is_compiling() or not self.fused_nodes:
+            return False
+        node = current_autograd_node()
         return node is not None and any(node._sequence_nr() in nodes for nodes in self.fused_nodes)
 
     def __call__(self, input: Tensor) -> Tensor:
@@ -140,13 +150,13 @@ class _HeadForward:
         return logits
 
     # Where the model is not one graph, logits that left a graph would have to be computed.
-    @torch._disable_dynamo
+    @outside_dynamo
     def _defer_eagerly(self, head: nn.Linear, input: Tensor) -> Tensor:
         self.is_awaited = False
         weight, bias = head.weight, head.bias
         if not _can_defer(input, weight):
             return F.linear(input, weight, bias)
-        if torch._C._are_functorch_transforms_active() or _has_forward_ad():
+        if is_transformed():
             count_unfused("a torch.func transform or forward-mode differentiation is active")
             return F.linear(input, weight, bias)
         if not head._forward_hooks:  # any but FSDP's would have been an obstacle
@@ -158,7 +168,7 @@ class _HeadForward:
         self.hook_after_fsdp = head.register_forward_hook(hook)
         return input.clone()
 
-    @torch._disable_dynamo
+    @outside_dynamo
     def _defer_after_fsdp(
         self, dtype: torch.dtype, weight: Tensor, bias: Tensor | None, *call: Any
     ) -> Tensor:
@@ -171,10 +181,6 @@ class _HeadForward:
         if self.hook_after_fsdp is not None:
             self.hook_after_fsdp.remove()
             self.hook_after_fsdp = None
-
-
-def _has_forward_ad() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
 
 
 def _can_defer(input: Tensor, weight: Tensor) -> bool:
@@ -222,6 +228,8 @@ def _is_from_fsdp(hook: Any) -> bool:
 
 def _obstacle(model: Any, head: Any) -> str | None:
     """Why this linear head must really run, if it must."""
+    if moved or (torch.compiler.is_compiling() and not knows_dynamo()):
+        return HAS_MOVED
     everywhere = nn.modules.module
     if (
         not all(_is_from_fsdp(hook) for hook in head._forward_hooks.values())
@@ -305,8 +313,8 @@ def _settle(output: Any, metrics: list[TokenMetrics]) -> Any:
 
 
 # For callers that Dynamo is not tracing, perhaps after a graph break. It must not trace these then.
-_UNTRACED = torch._disable_dynamo(_open), torch._disable_dynamo(_close)
-_untraced_install = torch._disable_dynamo(install)
+_UNTRACED = outside_dynamo(_open), outside_dynamo(_close)
+_untraced_install = outside_dynamo(install)
 
 
 @only_inlined

@@ -12,9 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
+
+from .._compile.torch_internals import break_graph, without_dispatch_modes
+from ._torch_internals import (
+    forbid_data_pointer,
+    make_wrapper_subclass,
+    no_torch_function,
+    outside_dynamo,
+    swap_contents,
+    tree_map_only,
+    without_python_dispatch,
+)
 
 
 class _Value:
@@ -76,7 +84,7 @@ class Tape:
             return
         self.check_operands()
         # Selective checkpointing must not see these operations: its recomputation would lack them.
-        with _disable_current_modes(), torch.inference_mode(self._is_inference), torch.no_grad():
+        with without_dispatch_modes(), torch.inference_mode(self._is_inference), torch.no_grad():
             for value, operation, *operands in self._steps:
                 arguments, keywords = tree_map_only(_Value, lambda each: each.tensor, operands)
                 value.tensor = operation(*arguments, **keywords)
@@ -103,23 +111,21 @@ class LazyTensor(Tensor):
     tape: Tape
     value: _Value
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @staticmethod
     def __new__(cls, tape: Tape, value: _Value, like: Tensor, device: torch.device) -> "LazyTensor":
-        self = Tensor._make_wrapper_subclass(
+        self = make_wrapper_subclass(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
         )
         # A C++ extension that asks for the memory then gets an error, not a null pointer.
-        torch._C._set_throw_on_mutable_data_ptr(self)
+        forbid_data_pointer(self)
         self.tape, self.value = tape, value
         return self
 
     def __tensor_flatten__(self) -> NoReturn:
         """Breaks Dynamo's graph. It would otherwise take this for an object without a gradient."""
-        from torch._dynamo.exc import Unsupported
-
-        raise Unsupported(
+        break_graph(
             "the logits of fuse_head cannot enter a compiled graph: compile the whole model, or "
             "leave the code after its head uncompiled"
         )
@@ -127,7 +133,7 @@ class LazyTensor(Tensor):
     __tensor_unflatten__ = __tensor_flatten__
 
     @classmethod
-    @torch._disable_dynamo
+    @outside_dynamo
     def __torch_dispatch__(  # type: ignore[override]
         cls, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
@@ -144,7 +150,8 @@ class LazyTensor(Tensor):
         computed, keywords = tree_map_only(LazyTensor, _computed, (arguments, keywords))
         result = operation(*computed, **keywords)
         if torch.Tag.inplace_view in operation.tags and isinstance(first, LazyTensor):
-            with no_dispatch():  # unsqueeze_ and the like change the wrapper's shape, too
+            # unsqueeze_ and the like change the wrapper's shape, too.
+            with without_python_dispatch():
                 first.as_strided_(result.shape, result.stride(), result.storage_offset())
         return result
 
@@ -219,7 +226,7 @@ def become_plain(lazy: LazyTensor) -> None:
     # `torch.utils.swap_tensors` would refuse a tensor that Dynamo refers to weakly.
     lazy.__class__, plain.__class__ = plain.__class__, lazy.__class__  # type: ignore[assignment]
     lazy.__dict__, plain.__dict__ = plain.__dict__, lazy.__dict__
-    torch._C._swap_tensor_impl(lazy, plain)
+    swap_contents(lazy, plain)
 
 
 def as_plain(lazy: LazyTensor) -> Tensor:
