@@ -307,7 +307,10 @@ class Draw:
         dim = self.options["dim"] = self.pick("dim", range(len(samples) + 1))
         teacher = normal((*samples[:dim], classes, *samples[dim:]), self.dtype, self.device)
         target = self.distillation_options(teacher, dim)
-        self.make_special(teacher, dim, target, ("nan", "garbage"))
+        # A softcap lifts the student's -inf alone, and an infinite reverse KL has no gradient.
+        is_lifted = "softcap" in self.options and "teacher_softcap" not in self.options
+        never = ["masked"] if is_lifted and self.options["beta"] == 1 else []
+        self.make_special(teacher, dim, target, ("nan", "garbage", *never))
         distance = self.pick("distance", (3.0, 0.3, 1e-3))
         x = teacher + normal(teacher.shape, self.dtype, self.device, distance)
         teacher = teacher.to(self.pick("teacher dtype", (self.dtype,) * 8 + DTYPES))

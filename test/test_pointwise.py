@@ -138,6 +138,12 @@ def test_a_masked_element_may_hold_anything(device, loss, dtype, layout, reducti
 
 
 @every_masked_loss
+def test_the_sum_of_an_expanded_weight_keeps_its_digits(device, loss):
+    x, y = POINTWISE_LOSSES[loss].problem((2, 5000, 3), torch.float32, device)
+    check(loss, x, y, weight=x.new_tensor([0.1, 0.7, 0.3]).expand(x.shape), reduction="mean")
+
+
+@every_masked_loss
 def test_a_mask_that_keeps_nothing_gives_no_gradient(device, loss):
     x, y = POINTWISE_LOSSES[loss].problem(43, torch.float32, device)
     mask = torch.zeros_like(x, dtype=torch.bool)

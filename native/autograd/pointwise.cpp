@@ -153,6 +153,19 @@ Tensor broadcast_input(const PointwiseProblem& problem) {
   return grows ? problem.input.expand_symint(shape) : problem.input;
 }
 
+// As a weighted loss that is 1 everywhere. aten's sum would convert the weights first, and loses
+// digits on an expanded view.
+Tensor sum_of_weights(const Tensor& weight, const at::TensorOptions& options) {
+  const auto everywhere = [&](int value) {
+    return at::scalar_tensor(value, options).expand_symint(weight.sym_sizes());
+  };
+  return pointwise_loss({.loss = "l1_loss",
+                         .input = everywhere(1),
+                         .target = everywhere(0),
+                         .weight = weight,
+                         .reduction = "sum"});
+}
+
 // A tensor that passes its gradient on to `original`, but holds `values`, and has a version of its
 // own.
 Tensor stand_in(const Tensor& original, const Tensor& values) {
@@ -199,7 +212,8 @@ Tensor pointwise_loss(const PointwiseProblem& problem,
   }
   if (rules.mean_divides_by_weight && problem.weight.defined() && problem.reduction == "mean") {
     ops::check_factor("weight", problem.weight, problem.input.sym_sizes(), problem.input);
-    own.divisor = problem.weight.sum(ops::direct_loss_type(own));
+    own.divisor =
+        sum_of_weights(problem.weight, problem.input.options().dtype(ops::direct_loss_type(own)));
   }
   const bool is_batch_mean = rules.has_batch_mean && problem.reduction == "batchmean";
   if (is_batch_mean) own.reduction = "sum";

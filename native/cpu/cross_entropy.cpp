@@ -30,15 +30,10 @@ class RowWalk {
   void run() const {
     if (!wants_gradients_ && !call_.has_outputs()) return;
     const int64_t groups = kPieceElements / (std::max<int64_t>(call_.classes, 16) * Rows::kRows);
-    const Sums sums =
-        parallel_sum(call_.samples.count, std::max<int64_t>(groups, 1) * Rows::kRows,
-                     [&](int64_t row, int64_t end) {
-                       Sums sum;
-                       for (; row < end; row += Rows::kRows) {
-                         run_group(row, int(std::min<int64_t>(Rows::kRows, end - row)), sum);
-                       }
-                       return sum;
-                     });
+    const Sums sums = parallel_sum_of_terms(
+        core::divide_up(call_.samples.count, int64_t(Rows::kRows)),
+        [&](int64_t group) { return run_group(group * Rows::kRows); },
+        std::max<int64_t>(groups, 1));
     if (call_.reduces_loss()) call_.store_reduced_loss(sums.loss);
     if (call_.scaling_gradients) {
       sums.scaling.store_gradients(call_.scaling_options, call_.scaling_gradients);
@@ -46,7 +41,8 @@ class RowWalk {
   }
 
  private:
-  void run_group(int64_t first_row, int count, Sums& sums) const {
+  Sums run_group(int64_t first_row) const {
+    const int count = int(std::min<int64_t>(Rows::kRows, call_.samples.count - first_row));
     Rows rows(call_, first_row, count);
     core::RowTarget targets[Rows::kRows];
     RowSummary<Real> summaries[Rows::kRows];
@@ -57,6 +53,7 @@ class RowWalk {
     }
     if (any_kept && call_.reads_rows()) rows.summarize(summaries);
 
+    Sums sums;
     core::RowGradient<Real> terms[Rows::kRows];
     const core::RowGradient<Real>* kept_terms[Rows::kRows] = {};
     for (int i = 0; i < count; ++i) {
@@ -73,13 +70,14 @@ class RowWalk {
         kept_terms[i] = terms + i;
       }
     }
-    if (!writes_gradient_) return;
+    if (!writes_gradient_) return sums;
     rows.write_gradient(kept_terms);
     for (int i = 0; i < count; ++i) {
       if (targets[i].column >= 0) {
         store(call_.written, first_row + i, targets[i].column, terms[i].at_target);
       }
     }
+    return sums;
   }
 
   // Adds what the walk over the row did not give.

@@ -23,19 +23,23 @@ auto parallel_sum(int64_t count, int64_t piece, const Part& part) {
   return std::accumulate(sums.begin(), sums.end(), Sum{});
 }
 
-// Sums term(i) over [0, count), in short runs, which bounds the rounding error.
+// Sums term(i) over [i, end), in short runs, which bounds the rounding error.
 template <class Term>
-auto parallel_sum_of_terms(int64_t count, const Term& term) {
+auto sum_of_terms(int64_t i, int64_t end, const Term& term) {
   constexpr int64_t kRun = 128;
-  return parallel_sum(count, kPieceElements, [&](int64_t i, int64_t end) {
-    decltype(term(0)) sum{};
-    while (i < end) {
-      decltype(sum) run{};
-      for (const int64_t stop = std::min(i + kRun, end); i < stop; ++i) run = run + term(i);
-      sum = sum + run;
-    }
-    return sum;
-  });
+  decltype(term(0)) sum{};
+  while (i < end) {
+    decltype(sum) run{};
+    for (const int64_t stop = std::min(i + kRun, end); i < stop; ++i) run = run + term(i);
+    sum = sum + run;
+  }
+  return sum;
+}
+
+template <class Term>
+auto parallel_sum_of_terms(int64_t count, const Term& term, int64_t piece = kPieceElements) {
+  return parallel_sum(count, piece,
+                      [&](int64_t begin, int64_t end) { return sum_of_terms(begin, end, term); });
 }
 
 }  // namespace flashloss::cpu::CPU_CAPABILITY

@@ -161,9 +161,7 @@ void run_rows(const Call& call) {
   const core::Totals totals =
       parallel_sum(call.samples.count, std::max<int64_t>(rows, 1), [&](int64_t row, int64_t end) {
         OperationWalk<Operation<core::ScalarMath<Real>, kBasic>, Real> walk(call);
-        core::Totals sum;
-        for (; row < end; ++row) sum = sum + walk.run(row);
-        return sum;
+        return sum_of_terms(row, end, [&](int64_t each) { return walk.run(each); });
       });
   if (call.reduces_loss()) call.store_reduced_loss(totals);
 }

@@ -58,7 +58,7 @@ def pointwise(**draws):
             if reduction == "batchmean":
                 reduction, divisor = "mean", len(input) if input.dim() else 1
             elif entry.mean_divides_by_weight and weight is not None:
-                divisor = wide(weight).sum()
+                divisor = wide(weight).contiguous().sum()  # a view's sum is less exact
             weight = wide(weight, 1)
             loss, factor = reduce(losses.times(weight), reduction, divisor, upstream)
 
