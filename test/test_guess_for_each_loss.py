@@ -31,6 +31,13 @@ def hits_of_a_step(coefficients, route, device, in_between=lambda module, x, tar
     return hits
 
 
+@pytest.fixture(autouse=True)
+def after_a_backward(device):
+    """Another test's forward without a backward would shift the places of the first step."""
+    with one_pass():
+        hits_of_a_step([5.0], "direct", device)
+
+
 @every_route
 @pytest.mark.parametrize(
     "coefficients",
