@@ -17,6 +17,8 @@ BCE = "binary_cross_entropy_with_logits"
 def hits(loss, x, y, route="direct", upstreams=(0.75,) * CALLS_UNTIL_HIT, **options):
     """Whether the last gradient came from its forward, shown by changing the target unseen."""
     options = {"reduction": "mean"} | options
+    with one_pass(False):  # Any backward ends the step that another test may have left open.
+        run(loss, x, y, **options)
     for upstream in upstreams[:-1]:
         run(loss, x, y, upstream, route, **options)
     leaf, target = x.detach().requires_grad_(), y.clone()
