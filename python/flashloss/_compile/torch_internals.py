@@ -3,6 +3,7 @@
 import functools
 import importlib
 import operator
+import pkgutil
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -65,8 +66,7 @@ def _warn_once() -> None:
 def _exist(*names: str) -> bool:
     try:
         for name in names:
-            module, path = name.split(":")
-            functools.reduce(getattr, path.split("."), importlib.import_module(module))
+            pkgutil.resolve_name(name)
     except (AttributeError, ImportError):
         _warn_once()
         return False
