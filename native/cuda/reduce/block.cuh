@@ -8,6 +8,7 @@
 namespace flashloss::cuda {
 
 // Combines `count` slots, from `first` on, after each thread for which `writes` has filled its own.
+// `count` is a power of two, and at most the block's warps.
 template <int kSlots, class T, class Op>
 __device__ __forceinline__ T reduce_slots(T value, Op op, bool writes, int slot, int first,
                                           int stride, int count) {
@@ -15,7 +16,11 @@ __device__ __forceinline__ T reduce_slots(T value, Op op, bool writes, int slot,
   if (writes) slots[slot] = value;
   __syncthreads();
   value = slots[first].value();
-  for (int i = 1; i < count; ++i) value = op(value, slots[first + i * stride].value());
+#pragma unroll
+  for (int i = 1; i < kBlockThreads / kWarpThreads; ++i) {
+    if ((i & (i - 1)) == 0 && i >= count) break;
+    value = op(value, slots[first + i * stride].value());
+  }
   __syncthreads();
   return value;
 }

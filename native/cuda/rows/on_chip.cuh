@@ -20,11 +20,9 @@ __global__ void __launch_bounds__(kBlockThreads, Slice::kResidentBlocks)
   const Slice slice = slice_at<Slice>(call, row, cut, part);
   const RowTarget target(call, row);
   const bool writes = call.writes_rows();
-  const auto store = [&](const Summary& summary) {
-    if (Slice::kHasOutputs && threadIdx.x == 0) summary_of_part<Summary>(call, row, part) = summary;
-  };
+  const bool stores = Slice::kHasOutputs && threadIdx.x == 0;
   if (!target.label.kept) {
-    store({});
+    if (stores) summary_of_part<Summary>(call, row, part) = {};
     if (writes) slice.write_zeros(team);
     return;
   }
@@ -39,23 +37,25 @@ __global__ void __launch_bounds__(kBlockThreads, Slice::kResidentBlocks)
   Summary own = slice.summarize(team, inputs, [&](int end) { staged.await(end); });
   Slice::merge_in_team(call, team, own);
   Slice::note_target(own, slice.read_target(inputs, target));
-  if (!needs_whole_row) return store(own);
+  if (stores) summary_of_part<Summary>(call, row, part) = own;
+  if (!needs_whole_row) return;
 
   const Words<Summary>* parts = exchange.gather(own, part);
   const AdjacentTeam lanes{merging_lanes(cut.slices)};
   Summary summary =
       merge_parts<Slice>(call, lanes, cut.slices, [&](int index) { return parts[index].value(); });
   if constexpr (Slice::kSumsAgain) {
+    decltype(own.sums) own_sums;
     const bool wrote =
-        writes && slice.sum_and_write(team, inputs, target, summary, upstream, own.sums);
-    if (!wrote) own.sums = slice.sum(team, inputs, target, summary);
-    if (!writes) return store(own);
-    const auto* sums = exchange.gather_again(own.sums, part);
-    if (lanes.rank() < cut.slices) summary.sums = sums[lanes.rank()].value();
+        writes && slice.sum_and_write(team, inputs, target, summary, upstream, own_sums);
+    if (!wrote) own_sums = slice.sum(team, inputs, target, summary);
+    if (stores) summary_of_part<Summary>(call, row, part).sums = own_sums;
+    if (!writes) return;
+    const auto* sums = exchange.gather_again(own_sums, part);
+    summary.sums = lanes.rank() < cut.slices ? sums[lanes.rank()].value() : decltype(own.sums){};
     Slice::add_sums_in_team(lanes, summary.sums);
-    if (wrote && Slice::early_write_stands(summary.sums)) return store(own);
+    if (wrote && Slice::early_write_stands(summary.sums)) return;
   }
-  store(own);
   slice.write(team, inputs, target, typename Slice::Row(call, row, target, summary), upstream);
 #endif
 }
