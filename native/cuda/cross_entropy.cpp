@@ -35,13 +35,20 @@ class KernelSequence {
     // Given the log-sum-exp, a long row's gradient streams, and a loss needs no row at all.
     if (!call_.reads_rows() && (row_.bytes() > kOnChipMinBytes || !call_.written)) return false;
     const bool has_clusters = run_.launch().has_clusters;
-    if (call_.written && has_clusters && core::belongs_on_chip(row_, cut_) && run_on_chip()) {
-      return true;
-    }
+    const bool stages = call_.written || reads_faster_in_bulk();
+    if (stages && has_clusters && core::belongs_on_chip(row_, cut_) && run_on_chip()) return true;
     const core::RowKernel kernel = core::choose_row_kernel(row_, cut_, has_clusters);
     if (kernel == core::RowKernel::kTiles) run_(launch_tiles, call_, core::held_classes(row_));
     if (kernel == core::RowKernel::kWholeRows) run_(launch_whole_rows, call_, cut_.team);
     return kernel != core::RowKernel::kSlices;
+  }
+
+  // A forward has no use for a row in shared memory, but bulk copies beat loads where many long
+  // rows need little arithmetic for each byte. Both ways give the same bits.
+  bool reads_faster_in_bulk() const {
+    const int64_t plenty = run_.launch().multiprocessors * kFewestSlicesPerMultiprocessor;
+    return row_.element_bytes == 4 && call_.scores_are_logits() && !call_.probabilities &&
+           cut_.slices > 1 && call_.samples.count * cut_.slices >= plenty;
   }
 
   bool run_on_chip() {
