@@ -25,6 +25,9 @@ bool is_transformed(const at::Tensor& gradient) {
   return has_tangent(gradient) || gradient.key_set().has(c10::DispatchKey::Batched);
 }
 
+// The start of the saved tuple, which goes on with the loss's members that are not tensors.
+enum SavedValue { kFactory, kSavesCarrier, kEarlyKind, kDefinedMembers, kFirstMember };
+
 // Tensors go through autograd's own saving, so hooks see them. The rest is a tuple, since compiled
 // autograd must be able to hash it.
 void save(AutogradContext& context, Loss& loss, const Step& step) {
@@ -32,18 +35,28 @@ void save(AutogradContext& context, Loss& loss, const Step& step) {
   // backward can take it away.
   const EarlyWork traced_early = step.eager ? EarlyWork() : std::exchange(loss.early, {});
   const bool saves_carrier = step.eager && under_hooks() && !loss.saves_as_stock();
-  std::vector<c10::IValue> values{reinterpret_cast<int64_t>(loss.factory()), saves_carrier,
-                                  traced_early.kind};
+  std::vector<c10::IValue> values;
+  values.reserve(32);
+  values.insert(values.end(),
+                {reinterpret_cast<int64_t>(loss.factory()), saves_carrier, traced_early.kind, 0});
   Members members{.save_to = &values};
   loss.visit(members);
   const c10::Device device = step.eager ? loss.inputs()[0]->device() : at::kCPU;
   const at::Tensor carrier = ForwardRecord::make(members, device, std::move(loss.early));
 
   Tensors tensors;
+  tensors.reserve(members.tensors.size());
   // First, so that checkpointing notices if the switch flips before it recomputes: it matches saved
   // tensors by their order and shape alone.
   if (saves_carrier) tensors.push_back(carrier);
-  for (const auto& member : members.tensors) tensors.push_back(*member.tensor);
+  // Most are undefined, and even those are slow to save.
+  std::bitset<63> defined;
+  for (size_t place = 0; place < members.tensors.size(); ++place) {
+    const at::Tensor& tensor = *members.tensors[place].tensor;
+    defined.set(place, tensor.defined());
+    if (tensor.defined()) tensors.push_back(tensor);
+  }
+  values[kDefinedMembers] = int64_t(defined.to_ullong());
   tensors.insert(tensors.end(), traced_early.tensors.begin(), traced_early.tensors.end());
   context.save_for_backward(std::move(tensors));
   context.saved_data["values"] = c10::ivalue::Tuple::create(std::move(values));
@@ -64,14 +77,17 @@ Restored restore(AutogradContext& context) {
   }
   Tensors tensors = context.get_saved_variables();
   const c10::IValue* values = context.saved_data["values"].toTupleRef().elements().begin();
-  restored.loss = reinterpret_cast<Loss::Factory>(values[0].toInt())();
-  restored.members.restore_from = values + 3;
+  restored.loss = reinterpret_cast<Loss::Factory>(values[kFactory].toInt())();
+  restored.members.restore_from = values + kFirstMember;
   restored.loss->visit(restored.members);
 
   auto next = tensors.begin();
-  if (values[1].toBool() && ForwardRecord::in(*next++)) restored.carrier = tensors[0];
-  for (const auto& member : restored.members.tensors) *member.tensor = std::move(*next++);
-  restored.loss->early = {.tensors = {next, tensors.end()}, .kind = values[2].toInt()};
+  if (values[kSavesCarrier].toBool() && ForwardRecord::in(*next++)) restored.carrier = tensors[0];
+  const std::bitset<63> defined(values[kDefinedMembers].toInt());
+  for (size_t place = 0; place < restored.members.tensors.size(); ++place) {
+    if (defined[place]) *restored.members.tensors[place].tensor = std::move(*next++);
+  }
+  restored.loss->early = {.tensors = {next, tensors.end()}, .kind = values[kEarlyKind].toInt()};
   restored.has_traced_early_work = next != tensors.end();
   return restored;
 }

@@ -106,8 +106,12 @@ void check_factor(const char* name, const at::Tensor& tensor, c10::SymIntArrayRe
 }
 
 void check_storage(const char* name, const at::Tensor& tensor) {
-  const size_t needed = at::detail::computeStorageNbytes(
-      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  // A small step makes a dozen of these checks, so the usual case is spared the general formula.
+  const size_t needed =
+      tensor.is_contiguous()
+          ? (tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
+          : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                             tensor.storage_offset());
   TORCH_CHECK(tensor.numel() == 0 || needed <= tensor.storage().nbytes(),
               "flashloss: the storage of ", name, " has been freed or shrunk, from ", needed,
               " bytes to ", tensor.storage().nbytes(),
