@@ -169,6 +169,16 @@ def test_an_offset_between_the_rows_costs_no_accuracy(beta, offset, shifted, dev
         assert (result[name] - exact).norm() <= 5e-6 * exact.norm()
 
 
+@pytest.mark.parametrize("beta", [0.06, 1 / 16, 0.5, 15 / 16, 0.94])
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=dtype_name)
+def test_jsd_at_every_distance(beta, dtype, device):
+    """Its formula changes with a class's distance, and at a beta of 1/16 from either end."""
+    teacher = normal((61, 2), dtype, device)
+    distances = torch.outer(torch.logspace(-2, 1.5, 61), torch.arange(2)).to(device)
+    for input in (teacher + distances, teacher - distances):
+        check(input.to(dtype), teacher, beta=beta, reduction="none")
+
+
 @pytest.mark.parametrize("beta", [1e-7, 1 - 1e-7])
 def test_a_jsd_that_is_small_only_by_its_beta(beta, device):
     input, teacher = pair((4, 50), torch.float32, device, 1.0)

@@ -213,13 +213,15 @@ def row_operations(dtype: torch.dtype) -> None:
         with guessing():
             step(loss, x, teacher, target=target)
             step(loss, x, x, beta=0.5, upstream=2.0)
+        step(loss, x, teacher, beta=0.01)
         step(loss, x, teacher, beta=1.0, target=target, target_weight=0.5, return_stats=True)
         step(loss, x, teacher, logit_scale=scale, softcap=9.0)
         with flashloss.enabled(DEVICE):
             step(lambda input, _: input.log_softmax(1), x, teacher)
             step(lambda input, _: input.log_softmax(1, dtype=torch.float32), x, teacher)
+    # With many classes cuBLAS splits its sums, and initcheck misses its stores of the parts.
     with new_tensors_holding_nan():
-        weight, teacher_weight = (random((firsts["block"], 8), dtype) for _ in range(2))
+        weight, teacher_weight = (random((40, 8), dtype) for _ in range(2))
 
         def two_heads(input: Tensor, teacher: Tensor, **options: Any) -> Tensor:
             return flashloss.linear_distillation_loss(

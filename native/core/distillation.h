@@ -5,7 +5,6 @@
 #pragma once
 
 #include "core/distillation_call.h"
-#include "core/divergence.h"
 #include "core/scores.h"
 
 namespace flashloss::core {
@@ -13,13 +12,12 @@ namespace flashloss::core {
 template <class Math, bool kBasic>
 class Distillation : public RowOperation {
   using Real = typename Math::Real;
-  static constexpr bool kQuick = std::is_same_v<Math, QuickMath>;
 
  public:
   static constexpr int kInputs = 2;
   static constexpr int kSoftmaxes = kBasic ? kHardLabel : kDistillationSoftmaxes;
   static constexpr int kSums = kBasic ? kTargetGap : kDistillationSums;
-  static constexpr bool kHasOutputs = true, kMayLearn = !kBasic, kMayWriteEarly = kQuick && kBasic;
+  static constexpr bool kHasOutputs = true, kMayLearn = !kBasic, kMayWriteEarly = kBasic;
   using Call = DistillationCall;
   using Summary = DistillationSummary<Real>;
 
@@ -134,7 +132,8 @@ class Distillation : public RowOperation {
   // Forward KL's slopes, q - p, add up to nothing but rounding errors. A 16-bit gradient shows
   // those only when the student is very near the teacher.
   static FLASHLOSS_INLINE bool can_write_early(const Call& call) {
-    return kMayWriteEarly && call.kind == DivergenceKind::kForward;
+    return kMayWriteEarly && call.kind == DivergenceKind::kForward &&
+           size_of(call.written.dtype) == 2;
   }
 
   template <class M, class V, int N>
@@ -203,10 +202,12 @@ class Distillation : public RowOperation {
     } else if (call_.kind == DivergenceKind::kReverse) {
       for (int i = 0; i < N; ++i)
         visit(i, Terms::reverse(of.p[i], of.q[i], of.log_ratio[i]), is_top(i));
-    } else {
-      const V beta = V(call_.beta.as<Real>()), rest = V(call_.rest.as<Real>());
+    } else if constexpr (kBasic) {
       for (int i = 0; i < N; ++i)
-        visit(i, Terms::mixed(of.p[i], of.q[i], of.log_ratio[i], beta, rest), is_top(i));
+        visit(i, Terms::balanced(of.p[i], of.q[i], of.log_ratio[i], call_.mixture), is_top(i));
+    } else {
+      for (int i = 0; i < N; ++i)
+        visit(i, Terms::mixed(of.p[i], of.q[i], of.log_ratio[i], call_.mixture), is_top(i));
     }
   }
 
@@ -240,8 +241,10 @@ class Distillation : public RowOperation {
 
   FLASHLOSS_INLINE Real divergence() const {
     const Real sum = summary_.sums[kDivergence];
-    const Real curvature =
-        call_.kind == DivergenceKind::kMixed ? call_.beta.as<Real>() * call_.rest.as<Real>() : 1;
+    const Mixture& mixture = call_.mixture;
+    const Real curvature = call_.kind == DivergenceKind::kMixed
+                               ? mixture.beta.as<Real>() * mixture.rest.as<Real>()
+                               : 1;
     if (!(sum < std::numeric_limits<Real>::epsilon() * curvature)) return sum;
     // Down here the normalisers' rounding shows. It shifts every log ratio alike, which adds
     // curvature * shift to the slopes' sum, and curvature * shift^2 / 2 to the divergence.

@@ -1,6 +1,7 @@
 // The parameters of one call of distillation's kernels: forward, backward, or both at once.
 #pragma once
 
+#include "core/divergence.h"
 #include "core/row_operation.h"
 #include "core/scaling.h"
 
@@ -31,7 +32,7 @@ struct DistillationCall : RowCall {
   Rows inputs[2];  // by DistillationSoftmax
 
   DivergenceKind kind = DivergenceKind::kForward;
-  Constant beta, rest;  // rest is 1 - beta
+  Mixture mixture;
   Constant target_weight;
   ScalingOptions scaling_options;  // the student's, whose temperature is the teacher's too
   double teacher_logit_scale = 1, teacher_softcap = 0;
@@ -63,7 +64,8 @@ struct DistillationCall : RowCall {
   bool is_basic() const {
     return scalings[kStudent].transform == Transform::kIdentity &&
            scalings[kTeacher].transform == Transform::kIdentity && has_one_gain() &&
-           !scaling_options.is_learned() && !has_hard_label() && !grad_entropy;
+           !scaling_options.is_learned() && !has_hard_label() && !grad_entropy &&
+           (kind != DivergenceKind::kMixed || mixture.is_balanced());
   }
 };
 

@@ -47,8 +47,7 @@ void bind_divergence(core::DistillationCall& call, const DivergenceOptions& opti
   call.kind = options.beta == 0   ? Kind::kForward
               : options.beta == 1 ? Kind::kReverse
                                   : Kind::kMixed;
-  call.beta = options.beta;
-  call.rest = 1 - options.beta;
+  call.mixture = core::Mixture(options.beta);
   call.target_weight = options.target_weight;
   call.teacher_logit_scale = options.teacher_logit_scale;
   call.teacher_softcap = options.teacher_softcap.value_or(0);
