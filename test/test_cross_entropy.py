@@ -84,10 +84,17 @@ def test_blocks_that_take_several_tiles(cuda, path):
     check("cross_entropy", *path.problem(torch.bfloat16, cuda), routes=["direct"])
 
 
+@pytest.mark.parametrize("rows", [400_003, 1_400_003])
+def test_short_rows_for_several_waves_of_blocks(cuda, rows):
+    check("cross_entropy", *Path(rows, 0, 16).problem(torch.bfloat16, cuda), routes=["direct"])
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("classes", [2 * 32768 + 3, 2 * 32768 + 64])
-def test_blocks_that_take_several_slices(cuda, classes):
-    """A large batch is summarised in runs of slices. Here the last run of a row is short."""
-    x, target = Path(1500, 0, classes).problem(torch.bfloat16, cuda)
+def test_blocks_that_take_several_slices(cuda, classes, dtype):
+    """A large batch is summarised in runs of slices, the last of them short, or by bulk copies."""
+    x, target = Path(1500, 0, classes).problem(dtype, cuda)
     whole = flashloss.cross_entropy(x, target, reduction="none")
     parts = [
         flashloss.cross_entropy(rows, labels, reduction="none")

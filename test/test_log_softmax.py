@@ -77,8 +77,20 @@ def test_short_rows_are_left_to_stock_and_counted(device):
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-def test_a_vocabulary_is_served(device):
-    input = normal((64, 128256), torch.bfloat16, device).requires_grad_()
+@pytest.mark.parametrize(
+    "shape, stocks", [((64, 32000), OPS), ((2048, 8192), OPS[1:])], ids=["small", "short rows"]
+)
+def test_each_direction_has_its_own_limits(shape, stocks, device):
+    input = normal(shape, torch.bfloat16, device).requires_grad_()
+    input.log_softmax(1).backward(input.detach())
+    assert fallbacks() == dict.fromkeys(stocks, {"stock is as fast": 1})
+    assert set(fused_calls()) == set(OPS) - set(stocks)
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("shape", [(1, 128256), (64, 128256), (528, 32000)], ids=str)
+def test_a_vocabulary_is_served(shape, device):
+    input = normal(shape, torch.bfloat16, device).requires_grad_()
     with served(*OPS):
         output = input.log_softmax(1)
         output.backward(input.detach())

@@ -27,6 +27,7 @@ struct TensorMath {
   static Tensor abs(const Tensor& x) { return x.abs(); }
   static Tensor fma(const Tensor& a, const Tensor& b, const Tensor& c) { return a * b + c; }
   static Tensor divide(const Tensor& a, const Tensor& b) { return a / b; }
+  static Tensor reciprocal(const Tensor& x) { return x.reciprocal(); }
   static Tensor exp(const Tensor& x) { return x.exp(); }
   static Tensor log(const Tensor& x) { return x.log(); }
   static Tensor log1p(const Tensor& x) { return x.log1p(); }

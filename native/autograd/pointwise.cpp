@@ -156,12 +156,12 @@ Tensor broadcast_input(const PointwiseProblem& problem) {
 // As a weighted loss that is 1 everywhere. aten's sum would convert the weights first, and loses
 // digits on an expanded view.
 Tensor sum_of_weights(const Tensor& weight, const at::TensorOptions& options) {
-  const auto everywhere = [&](int value) {
-    return at::scalar_tensor(value, options).expand_symint(weight.sym_sizes());
-  };
+  const c10::SymIntArrayRef shape = weight.sym_sizes();
+  // The quick kernels need an input that has neighbours in memory.
+  const c10::SymIntArrayRef line = shape.slice(shape.size() - (shape.size() > 1));
   return pointwise_loss({.loss = "l1_loss",
-                         .input = everywhere(1),
-                         .target = everywhere(0),
+                         .input = at::ones_symint(line, options).expand_symint(shape),
+                         .target = at::scalar_tensor(0, options).expand_symint(shape),
                          .weight = weight,
                          .reduction = "sum"});
 }
@@ -212,8 +212,9 @@ Tensor pointwise_loss(const PointwiseProblem& problem,
   }
   if (rules.mean_divides_by_weight && problem.weight.defined() && problem.reduction == "mean") {
     ops::check_factor("weight", problem.weight, problem.input.sym_sizes(), problem.input);
-    own.divisor =
-        sum_of_weights(problem.weight, problem.input.options().dtype(ops::direct_loss_type(own)));
+    const at::TensorOptions options = problem.input.options();
+    const bool is_double = ops::direct_loss_type(own) == at::kDouble;
+    own.divisor = sum_of_weights(problem.weight, is_double ? options.dtype(at::kDouble) : options);
   }
   const bool is_batch_mean = rules.has_batch_mean && problem.reduction == "batchmean";
   if (is_batch_mean) own.reduction = "sum";

@@ -52,7 +52,7 @@ FLASHLOSS_INLINE auto visit_any(Dtype dtype, Visit&& visit) {
   return visit(Type<int8_t>{});
 }
 
-inline int size_of(Dtype dtype) {
+FLASHLOSS_INLINE int size_of(Dtype dtype) {
   return visit_any(dtype, [](auto type) { return int(sizeof(typename decltype(type)::type)); });
 }
 

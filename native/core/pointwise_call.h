@@ -31,7 +31,8 @@ struct PointwiseCall {
   Operand losses;
   Values reduced_loss;
 
-  // A forward that guesses has the first two as well, and its upstream value is the guess.
+  // A forward that guesses has the first two as well, and its upstream value is the guess. Without
+  // an upstream gradient, each element's own derivative is written.
   Operand upstream, grad_input, grad_target;
   bool shares_upstream = false;  // every element has the same
   Guess guess;
@@ -41,12 +42,13 @@ struct PointwiseCall {
   FLASHLOSS_INLINE Values shared_upstream() const { return {upstream.data, upstream.dtype}; }
 
   FLASHLOSS_INLINE bool wants_gradient() const {
-    return upstream && guess.needs_gradient_written(shared_upstream());
+    return (grad_input || grad_target) && guess.needs_gradient_written(shared_upstream());
   }
 
   // The factor that all elements' gradients have in common.
   template <class Real>
   FLASHLOSS_INLINE Real gradient_scale() const {
+    if (!upstream) return 1;
     const Real scale = Real(1 / divisor.value());
     return shares_upstream ? shared_upstream().load<Real>(0) * scale : scale;
   }

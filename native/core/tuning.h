@@ -17,19 +17,18 @@ inline constexpr int64_t kOnePassMinBytes = 8 << 20;
 inline constexpr int64_t kFormulaPartElements = 1 << 16;
 inline constexpr int64_t kMaxFormulaParts = 16;
 
-// The override leaves a log_softmax to stock if a row fits the shared memory in which stock holds
-// it, or if the whole tensor stays in cache. These two follow from stock's design, and are not
-// timed.
-inline constexpr int kLogSoftmaxMinRowBytes = 48 << 10;
-inline constexpr int64_t kLogSoftmaxMinBytes = 8 << 20;
+// Where our log_softmax beats stock's: in a large tensor, once stock's kernel no longer holds a
+// row in registers (forward) or shared memory (backward); and in any tensor of very long rows.
+inline constexpr int64_t kLogSoftmaxMinBytes = 32 << 20;
+inline constexpr int kLogSoftmaxMinRowBytes = 8 << 10, kLogSoftmaxBackwardMinRowBytes = 48 << 10;
+inline constexpr int kLogSoftmaxLongRowClasses = 100'000;
 
 // ---- The head
 
 // Fewer tokens leave the weight gradient's GEMM bound by reading and writing its float32 sum.
 inline constexpr int64_t kChunkTokens = 4096;
 inline constexpr int64_t kSmallestChunkBytes = 512 << 20, kLargestChunkBytes = 1 << 30;
-inline constexpr int64_t kLargestDistillationChunkBytes = 1792 << 20;  // of both heads' logits
-inline constexpr int64_t kChunkTokenStep = 256;                        // whole tiles of the GEMMs
+inline constexpr int64_t kChunkTokenStep = 256;  // whole tiles of the GEMMs
 
 // cuBLAS is several times slower unless every size is a multiple of this.
 inline constexpr int64_t kGemmSizeStep = 8;
@@ -58,8 +57,12 @@ inline constexpr int kPackBytes = 16;
 inline constexpr int kLineBytes = 128;
 inline constexpr int kBlockThreads = 256;
 
-// A looping kernel that writes rows runs up to this many times the blocks that fit at once: enough
-// for the hardware to balance them, and few enough to pay little for each block's part in a sum.
+// Blocks that write short rows or pointwise gradients come in up to this many waves. Each wave
+// leaves the next ones one part in kWaveShrink of its work.
+inline constexpr int kShrinkingWaves = 3, kWaveShrink = 4;
+
+// A looping kernel that writes slices runs up to this many times the blocks that fit at once:
+// enough for the hardware to balance them, and few enough to exit soon after a right guess.
 inline constexpr int kWritingWaves = 10;
 inline constexpr int kCheckingWaves = 4;
 inline constexpr int kFewestPiecesPerBlock = 3;

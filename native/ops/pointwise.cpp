@@ -76,8 +76,8 @@ void run(core::PointwiseCall& call, const PointwiseProblem& problem, const at::T
     kernels::plan_gradient(device, plan);
     call.upstream = {&call.guess.guessed->value, core::Dtype::kDouble};
   }
-  call.shares_upstream = call.upstream && call.count > 0 &&
-                         std::ranges::all_of(call.upstream.stride, std::logical_not());
+  call.shares_upstream =
+      call.count > 0 && std::ranges::all_of(call.upstream.stride, std::logical_not());
   kernels::pointwise(device, call);
 }
 
@@ -160,14 +160,12 @@ at::Tensor pointwise_forward(const PointwiseProblem& problem, LossFormat format,
   if (input.is_meta()) return loss;
   if (reduces) call.reduced_loss = output_values(loss);
   core::PlanCall plan{.guess = guessed.guess};
-  at::Tensor upstream;
   if (guessed.keeps_signs) {
     const double divisor = problem.reduction == "mean" ? std::max<int64_t>(input.numel(), 1) : 1;
     plan.smallest_guess = divisor * (input.scalar_type() == at::kHalf ? 0x1p-24 : 0x1p-100);
     plan.largest_guess = divisor * 0x1p15;
-    if (!guessed.guess) upstream = at::full({}, divisor, input.options().dtype(at::kDouble));
   }
-  run(call, problem, upstream,
+  run(call, problem, {},
       {{reduces ? at::Tensor() : loss, call.losses}, {guessed.buffer, call.grad_input}}, plan);
   return loss;
 }

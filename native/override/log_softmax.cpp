@@ -1,5 +1,5 @@
-// aten's _log_softmax and its backward. They are called far outside losses, so only the rows that
-// stock has to read more than once are ours.
+// aten's _log_softmax and its backward. They are called far outside losses, so only the shapes
+// at which we are faster are ours.
 #include "core/log_softmax.h"
 
 #include <ATen/ATen.h>
@@ -19,14 +19,15 @@ bool is_half_to_float(const Tensor& tensor, at::ScalarType narrow, at::ScalarTyp
   return tensor.is_cuda() && narrow == at::kHalf && wide == at::kFloat;
 }
 
-const char* refuse_rows(const Tensor& tensor, int64_t dim) {
+const char* refuse_rows(const Tensor& tensor, int64_t dim, int min_row_bytes) {
   if (!ops::is_float(tensor.scalar_type())) return kDtype;
   if (tensor.numel() == 0 || dim < -tensor.dim() || dim >= tensor.dim()) return kShape;
   if (settings::every_log_softmax) return nullptr;
-  const bool pays = tensor.is_cuda() && tensor.scalar_type() != at::kDouble &&
-                    tensor.stride(dim) == 1 && tensor.is_contiguous() &&
-                    tensor.size(dim) * tensor.element_size() > kLogSoftmaxMinRowBytes &&
-                    int64_t(tensor.nbytes()) >= kLogSoftmaxMinBytes;
+  const bool is_lean = tensor.is_cuda() && tensor.scalar_type() != at::kDouble &&
+                       tensor.stride(dim) == 1 && tensor.is_contiguous();
+  const bool is_large = tensor.size(dim) * tensor.element_size() > min_row_bytes &&
+                        int64_t(tensor.nbytes()) >= kLogSoftmaxMinBytes;
+  const bool pays = is_lean && (is_large || tensor.size(dim) >= kLogSoftmaxLongRowClasses);
   return pays ? nullptr : "stock is as fast";
 }
 
@@ -34,7 +35,7 @@ const char* refuse_rows(const Tensor& tensor, int64_t dim) {
 
 const char* refuse_log_softmax(const Tensor& self, int64_t dim, bool half_to_float) {
   if (half_to_float && !is_half_to_float(self, self.scalar_type(), at::kFloat)) return kDtype;
-  return refuse_rows(self, dim);
+  return refuse_rows(self, dim, kLogSoftmaxMinRowBytes);
 }
 
 const char* refuse_log_softmax_backward(const Tensor& grad_output, const Tensor& output,
@@ -42,7 +43,8 @@ const char* refuse_log_softmax_backward(const Tensor& grad_output, const Tensor&
   const at::ScalarType dtype = output.scalar_type();
   if (dtype != input_dtype && !is_half_to_float(output, input_dtype, dtype)) return kDtype;
   return first_of({grad_output.sizes() == output.sizes() ? nullptr : kShape,
-                   refuse_unlike(grad_output, output), refuse_rows(output, dim)});
+                   refuse_unlike(grad_output, output),
+                   refuse_rows(output, dim, kLogSoftmaxBackwardMinRowBytes)});
 }
 
 Tensor log_softmax(const Tensor& self, int64_t dim, bool half_to_float) {

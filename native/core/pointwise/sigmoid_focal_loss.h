@@ -63,7 +63,7 @@ struct SigmoidFocal : PointwiseLoss {
     FLASHLOSS_INLINE Terms(const SigmoidFocal& focal, V x, V y) {
       const V one = M::of(1), not_y = one - y;
       const Logistic<M> logistic(x);
-      const V larger = M::divide(one, one + logistic.tail), smaller = logistic.tail * larger;
+      const V larger = M::reciprocal(one + logistic.tail), smaller = logistic.tail * larger;
       p = M::select(logistic.negative, smaller, larger);
       q = M::select(logistic.negative, larger, smaller);
       false_positive = not_y * p;
@@ -83,7 +83,7 @@ struct SigmoidFocal : PointwiseLoss {
   // BCE times the derivative of log(focus), given the derivative of `miss`.
   template <class M, class V>
   FLASHLOSS_INLINE V through_focus(const Terms<M>& terms, V miss_slope) const {
-    return weighted<M>(option<M>(gamma) * M::divide(miss_slope, terms.miss), terms.bce);
+    return weighted<M>(option<M>(gamma) * (miss_slope * M::reciprocal(terms.miss)), terms.bce);
   }
 };
 

@@ -9,11 +9,10 @@ namespace flashloss::cuda {
 
 template <class Loss>
 void launch_pointwise(const Launch& launch, const PointwiseCall& call, const Loss& loss) {
-  const auto run = [&](auto kernel, int64_t blocks, auto... arguments) {
-    const int waves = waves_for(bool(call.grad_input), call.guess);
-    const int grid = call.reduced_loss || call.guess ? bounded_grid(launch, kernel, blocks, waves)
-                                                     : full_grid(blocks);
-    kernel<<<grid, kBlockThreads, 0, launch.stream>>>(call, loss, launch, arguments...);
+  const auto run = [&](auto kernel, int64_t pieces, auto... arguments) {
+    const Waves waves(launch, kernel, pieces, call.losses || call.grad_input || call.grad_target);
+    kernel<<<waves.grid(), kBlockThreads, 0, launch.stream>>>(call, loss, launch, waves,
+                                                              arguments...);
   };
   const auto run_general = [&]<class Real>(core::Type<Real>) {
     const int64_t groups = call.count ? call.count / call.size[0] * groups_per_line<Real>(call) : 0;

@@ -12,8 +12,8 @@ inline bool is_flat(const PointwiseCall& call) {
   };
   return call.dims == 1 && !call.in_double && !call.weight && !call.pos_weight && !call.losses &&
          !call.grad_target && like_input(call.input) && like_input(call.target) &&
-         (!call.upstream || (call.shares_upstream && like_input(call.grad_input) &&
-                             misalignment(call.grad_input.data) == 0));
+         (!call.grad_input || (call.shares_upstream && like_input(call.grad_input) &&
+                               misalignment(call.grad_input.data) == 0));
 }
 
 template <class T>
@@ -21,16 +21,24 @@ inline constexpr int kFlatPiece = kFlatPacksPerThread * kBlockThreads * Pack<T>:
 
 template <class Loss, class T>
 __global__ void __launch_bounds__(kBlockThreads, kResidentPointwiseBlocks)
-    pointwise_flat(const __grid_constant__ PointwiseCall call, const Loss loss,
-                   const Launch launch) {
+    pointwise_flat(const __grid_constant__ PointwiseCall call, const Loss loss, const Launch launch,
+                   const Waves waves) {
   constexpr int kSize = Pack<T>::kSize, kStep = kBlockThreads * kSize;
+  const int64_t in_packs = call.count & -kSize;
+  const Waves::Share share = waves.own_share();
+  const int64_t start = share.first * kFlatPiece<T>;
+  const int64_t end = core::smaller(share.end * kFlatPiece<T>, in_packs);
+  // The first piece travels while the guess and the divisor are read.
+  if (call.wants_loss() && start + kFlatPiece<T> <= end) {
+    for (void* const data : {call.input.data, call.target.data})
+      Span<T>{static_cast<T*>(data) + start, kFlatPiece<T>}.prefetch(0, kFlatPiece<T>, threadIdx.x);
+  }
   const Work<float> work(call, launch);
   if (work.is_empty()) return;
   double sum = 0;
-  const int64_t in_packs = call.count & -kSize;
-  for (int64_t first = int64_t(blockIdx.x) * kFlatPiece<T>; first + threadIdx.x * kSize < in_packs;
-       first += int64_t(gridDim.x) * kFlatPiece<T>) {
-    const int count = int(core::smaller<int64_t>(kFlatPiece<T>, in_packs - first));
+  for (int64_t first = start; first + threadIdx.x * kSize < end;
+       first += waves.wave_blocks * kFlatPiece<T>) {
+    const int count = int(core::smaller<int64_t>(kFlatPiece<T>, end - first));
     const auto piece_of = [&](const Operand& operand) {
       return Span<T>{static_cast<T*>(operand.data) + first, count};
     };

@@ -106,11 +106,14 @@ FLASHLOSS_INLINE int64_t groups_per_line(const PointwiseCall& call) {
 template <class Loss, class Real>
 __global__ void __launch_bounds__(kBlockThreads)
     pointwise_general(const __grid_constant__ PointwiseCall call, const Loss loss,
-                      const Launch launch, int64_t groups) {
+                      const Launch launch, const Waves waves, int64_t groups) {
   const Work<Real> work(call, launch);
   if (work.is_empty()) return;
   double sum = 0;
-  for (int64_t group = grid_thread(); group < groups; group += grid_threads()) {
+  const Waves::Share share = waves.own_share();
+  const int64_t end = core::smaller(share.end * kBlockThreads, groups);
+  for (int64_t group = share.first * kBlockThreads + threadIdx.x; group < end;
+       group += waves.wave_blocks * kBlockThreads) {
     const int64_t line = call.dims > 1 ? group / groups_per_line<Real>(call) : 0;
     const int64_t column = (group - line * groups_per_line<Real>(call)) * kGroupElements<Real>;
     sum += do_group<core::ScalarMath<Real>, kGroupElements<Real>>(call, loss, work, line, column);

@@ -96,12 +96,16 @@ class Fetched {
   }
 
   __device__ __forceinline__ Run<float, N> convert(const Operand& operand) const {
-    const Run<float, N> values = core::visit_any(operand.dtype, [&]<class T>(core::Type<T>) {
+    Run<float, N> values = core::visit_any(operand.dtype, [&]<class T>(core::Type<T>) {
       Run<std::conditional_t<sizeof(T) == 8, float, T>, N> stored;
       memcpy(static_cast<void*>(&stored), words_, sizeof(stored));
       return stored.template to<float>();
     });
-    return operand.stride[0] ? values : Run<float, N>::of(values[0]);
+    if (operand.stride[0] == 0) {
+      asm volatile("");  // a branch, where the compiler would select for every element
+      values = Run<float, N>::of(values[0]);
+    }
+    return values;
   }
 
  private:
@@ -123,7 +127,8 @@ class Fetched {
 template <class Loss, class T>
 __global__ void __launch_bounds__(kBlockThreads, kResidentPointwiseBlocks)
     pointwise_packed(const __grid_constant__ PointwiseCall call, const Loss loss,
-                     const Launch launch, const QuickDivisor columns, const QuickDivisor rows) {
+                     const Launch launch, const Waves waves, const QuickDivisor columns,
+                     const QuickDivisor rows) {
   using Math = core::MathFor<T>;
   constexpr int kSize = Pack<T>::kSize;
   const Work<float> work(call, launch);
@@ -131,7 +136,10 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentPointwiseBlocks)
   const bool reads_upstream = work.gradient && !call.shares_upstream;
   double sum = 0;
   const uint32_t packs = uint32_t(call.count / kSize);
-  for (uint32_t at = uint32_t(grid_thread()); at < packs; at += uint32_t(grid_threads())) {
+  const Waves::Share share = waves.own_share();
+  const uint32_t end = min(uint32_t(share.end) * kBlockThreads, packs);
+  for (uint32_t at = uint32_t(share.first) * kBlockThreads + threadIdx.x; at < end;
+       at += waves.wave_blocks * kBlockThreads) {
     const PackedIndex index(at * kSize, columns, rows);
     const Pack<T> input = Pack<T>::load(index.in<T>(call.input));
     Fetched<kSize> target, pos_weight, weight, upstream;
@@ -144,29 +152,27 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentPointwiseBlocks)
     input.unpack(pack.x.element);
     pack.y = target.convert(call.target);
     if (call.pos_weight) pack.pos_weight = pos_weight.convert(call.pos_weight);
-    // A call that reads the upstream gradient wants no loss, so one factor serves both results.
-    const auto weights = call.weight ? weight.convert(call.weight) : Run<float, kSize>::of(1);
-    const auto unless_masked = [&](int i, float value) {
-      return core::unless_masked<Math>(Loss::kWeightMasks, weights[i], value);
-    };
-    auto factor = weights;
-    if (reads_upstream) {
-      const auto values = upstream.convert(call.upstream);
-      for (int i = 0; i < kSize; ++i) factor[i] *= values[i];
-    }
-    pack.evaluate(loss, work);
-
-    if (work.loss && call.weight) {
-      for (int i = 0; i < kSize; ++i) {
-        pack.losses[i] = unless_masked(i, core::weighted<Math>(factor[i], pack.losses[i]));
+    if (call.weight || reads_upstream) {
+      // A call that reads the upstream gradient wants no loss, so one factor serves both results.
+      const auto weights = call.weight ? weight.convert(call.weight) : Run<float, kSize>::of(1);
+      auto factor = weights;
+      if (reads_upstream) {
+        const auto values = upstream.convert(call.upstream);
+        for (int i = 0; i < kSize; ++i) factor[i] *= values[i];
       }
-    }
-    if (work.gradient) {
+      pack.evaluate(loss, work);
       for (int i = 0; i < kSize; ++i) {
-        pack.slopes[i] = unless_masked(i, pack.slopes[i] * (factor[i] * work.gradient_scale));
+        const auto unless_masked = [&](float value) {
+          return core::unless_masked<Math>(Loss::kWeightMasks, weights[i], value);
+        };
+        pack.losses[i] = unless_masked(core::weighted<Math>(factor[i], pack.losses[i]));
+        pack.slopes[i] = unless_masked(pack.slopes[i] * (factor[i] * work.gradient_scale));
       }
-      Pack<T>::of(pack.slopes.element).store(index.in<T>(call.grad_input));
+    } else {
+      pack.evaluate(loss, work);
+      for (float& slope : pack.slopes.element) slope *= work.gradient_scale;
     }
+    if (work.gradient) Pack<T>::of(pack.slopes.element).store(index.in<T>(call.grad_input));
     if (call.losses) {
       core::visit_floating(call.losses.dtype, [&]<class Out>(core::Type<Out>) {
         *reinterpret_cast<Run<Out, kSize>*>(index.in<Out>(call.losses)) =

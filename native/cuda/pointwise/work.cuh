@@ -4,8 +4,8 @@
 
 #include "core/pointwise/functor.h"
 #include "core/pointwise_call.h"
-#include "cuda/kernels/grid_size.cuh"
 #include "cuda/kernels/pack.cuh"
+#include "cuda/kernels/waves.cuh"
 #include "cuda/reduce/grid.cuh"
 
 namespace flashloss::cuda {

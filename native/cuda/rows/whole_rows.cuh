@@ -2,6 +2,7 @@
 // caches.
 #pragma once
 
+#include "cuda/kernels/waves.cuh"
 #include "cuda/reduce/grid.cuh"
 #include "cuda/rows/walk.cuh"
 
@@ -9,18 +10,21 @@ namespace flashloss::cuda::rows {
 
 template <class Slice>
 __global__ void __launch_bounds__(kBlockThreads, Slice::kResidentBlocks)
-    whole_rows(const __grid_constant__ typename Slice::Call call, TeamShape shape, Launch launch) {
+    whole_rows(const __grid_constant__ typename Slice::Call call, TeamShape shape, Launch launch,
+               Waves waves) {
   if (grid_thread() == 0) call.guess.learn(call.grad_loss, launch.histories);
   const bool writes = call.writes_rows();
   if (!writes && !call.has_outputs()) return;
   const typename Slice::Real upstream = writes ? call.shared_upstream() : 0;
 
-  core::Totals totals;
+  // Registers are short, and one that spills is read back from L2, since the rows flush L1.
+  __shared__ Words<core::Totals> totals_by_thread[kBlockThreads];
+  Words<core::Totals>& totals = totals_by_thread[threadIdx.x];
+  totals = core::Totals{};
   const auto team = Slice::team_of(shape);
-  const int per_block = shape.per_block;
-  for (int64_t first_row = int64_t(blockIdx.x) * per_block; first_row < call.samples.count;
-       first_row += int64_t(gridDim.x) * per_block) {
-    const int64_t row = first_row + team.index();
+  const Waves::Share share = waves.own_share();
+  for (int64_t piece = share.first; piece < share.end; piece += waves.wave_blocks) {
+    const int64_t row = piece * shape.per_block + team.index();
     const bool has_row = row < call.samples.count;
     const RowTarget target = has_row ? RowTarget(call, row) : RowTarget();
 
@@ -35,7 +39,7 @@ __global__ void __launch_bounds__(kBlockThreads, Slice::kResidentBlocks)
     if (!has_row) continue;
 
     const typename Slice::Row result(call, row, target, summary);
-    if (team.rank() == 0) totals = totals + result.store_outputs();
+    if (team.rank() == 0) totals = totals.value() + result.store_outputs();
     if (!writes) continue;
     if (target.label.kept) {
       slice.template write<true>(team, inputs, target, result, upstream);
@@ -44,7 +48,8 @@ __global__ void __launch_bounds__(kBlockThreads, Slice::kResidentBlocks)
     }
   }
   if (call.reduces_loss()) {
-    grid_sum(totals, launch.scratch, [&](core::Totals sum) { call.store_reduced_loss(sum); });
+    grid_sum(totals.value(), launch.scratch,
+             [&](core::Totals sum) { call.store_reduced_loss(sum); });
   }
 }
 
@@ -52,9 +57,9 @@ __global__ void __launch_bounds__(kBlockThreads, Slice::kResidentBlocks)
 template <class Slice>
 void launch_whole_rows(const Launch& launch, const typename Slice::Call& call, TeamShape team) {
   const auto kernel = whole_rows<Slice>;
-  const int grid = bounded_grid(launch, kernel, core::divide_up(call.samples.count, team.per_block),
-                                waves_for(bool(call.written), call.guess));
-  kernel<<<grid, kBlockThreads, 0, launch.stream>>>(call, team, launch);
+  const Waves waves(launch, kernel, core::divide_up(call.samples.count, team.per_block),
+                    bool(call.written));
+  kernel<<<waves.grid(), kBlockThreads, 0, launch.stream>>>(call, team, launch, waves);
 }
 
 }  // namespace flashloss::cuda::rows

@@ -36,7 +36,7 @@ int64_t largest_chunk(const Head& head, const StepKind& kind) {
   const int64_t class_bytes =
       head.ranks.total_classes ? input.element_size() : kind.bytes_per_class(input.scalar_type());
   const int64_t row_bytes = divide_up(total_classes(head), head.ranks.world_size) * class_bytes;
-  const int64_t largest = distills(head) ? kLargestDistillationChunkBytes : kLargestChunkBytes;
+  const int64_t largest = kLargestChunkBytes * (distills(head) ? 2 : 1);  // for each head
   const int64_t fitting =
       std::clamp(kChunkTokens, kSmallestChunkBytes / row_bytes, largest / row_bytes);
   return std::max<int64_t>(fitting / kChunkTokenStep, 1) * kChunkTokenStep;
