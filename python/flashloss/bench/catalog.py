@@ -104,7 +104,7 @@ class Catalog:
             ("ce-10", self._ce(4194304, 10, dtype=_FP32), 1.35),
             ("ce-pixels", self._ce(16, 19, 512, 1024), 1.35),
             ("ce-channels-last", self._ce(16, 19, 512, 1024, channels_last=True), 1.35),
-            ("ce-probabilities", self._ce(65536, 1000, probabilities=True), 1.20),
+            ("ce-probabilities", self._ce(65536, 1000, probabilities=True), 1.25),
             ("nll", Nll(self._shape(1048576, 128), _FP32), 1.12),
         ]
         for name, (loss, fp32_target, bf16_target) in _POINTWISE.items():
@@ -157,7 +157,8 @@ class Catalog:
         }
         calls["in-place"] = replace(calls["128k"], in_place=True)
         for name, call in calls.items():
-            yield Case(f"primitive-{name}", "primitive", call, target="quack")
+            target: float | str = 1.02 if call.dtype == _FP32 else "quack"
+            yield Case(f"primitive-{name}", "primitive", call, target=target)
 
     def _small(self) -> Iterator[Case]:
         clock = WallTime(steps=max(100 // self._shrink, 1), rounds=15)
