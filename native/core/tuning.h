@@ -57,9 +57,9 @@ inline constexpr int kPackBytes = 16;
 inline constexpr int kLineBytes = 128;
 inline constexpr int kBlockThreads = 256;
 
-// Blocks that write short rows or pointwise gradients come in up to this many waves. Each wave
-// leaves the next ones one part in kWaveShrink of its work.
-inline constexpr int kShrinkingWaves = 3, kWaveShrink = 4;
+// Blocks that write whole rows or pointwise results come in waves. Each wave halves the work that
+// is left so many times, and the last one takes what kMostHalvings leave.
+inline constexpr int kRowWaveHalvings = 1, kPointwiseWaveHalvings = 2, kMostHalvings = 4;
 
 // A looping kernel that writes slices runs up to this many times the blocks that fit at once:
 // enough for the hardware to balance them, and few enough to exit soon after a right guess.

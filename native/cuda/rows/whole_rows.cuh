@@ -58,7 +58,7 @@ template <class Slice>
 void launch_whole_rows(const Launch& launch, const typename Slice::Call& call, TeamShape team) {
   const auto kernel = whole_rows<Slice>;
   const Waves waves(launch, kernel, core::divide_up(call.samples.count, team.per_block),
-                    bool(call.written));
+                    kRowWaveHalvings, bool(call.written));
   kernel<<<waves.grid(), kBlockThreads, 0, launch.stream>>>(call, team, launch, waves);
 }
 
