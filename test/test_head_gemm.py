@@ -135,6 +135,20 @@ def test_scales_that_are_tensors(device, way, scale, softcap):
 
 
 @every_way
+@pytest.mark.parametrize("classes", [1, 389])
+@pytest.mark.parametrize("learns", [False, True], ids=["fixed scale", "learned scale"])
+def test_confident_tokens_under_a_softcap(device, way, classes, learns):
+    """Where the GEMM writes logits, the row kernel has to find the GEMM's maximum among them."""
+    input, linear_weight, target = random_head(40, classes, BF16, device, 24)
+    bias = torch.full((classes,), -20, dtype=BF16, device=device)
+    bias[0] = 20
+    options = way | STATS | {"softcap": 30.0, "linear_bias": bias}
+    options["logit_scale"] = learned(1.5, BF16, device) if learns else 1.5
+    upstream = {name: normal(40, BF16, device) for name in ("logprob", "entropy")}
+    check_linear(input, linear_weight, target.clamp(max=0), upstream, **options)
+
+
+@every_way
 def test_upstreams_that_leave_only_the_target(device, way):
     """logprob + lse is the target's logit, so the softmax has a factor of zero."""
     tensors, each = random_head(40, 389, BF16, device, 24), normal(40, BF16, device)

@@ -14,6 +14,7 @@ inline constexpr float kQuickTanhMaxGain = 64;
 
 struct Scaling {
   Transform transform = Transform::kIdentity;
+  bool needs_quick_tanh = false;
   Constant slope = 1;
   Constant gain = 1;
   Constant rate = kLog2E;  // gain * log2(e), for the hardware's base-2 exponential
@@ -26,6 +27,9 @@ struct ScalingOptions {
   double softcap = 0;  // 0 for none
   double temperature = 1;
   Values learned_scale, learned_temperature;
+  // Even for float32 logits, since their summaries were made with it. By another tanh, a row's
+  // greatest score would miss its summary's maximum, and a confident row would lose its gradient.
+  bool needs_quick_tanh = false;
 
   FLASHLOSS_INLINE bool is_learned() const { return learned_scale || learned_temperature; }
 
@@ -52,7 +56,7 @@ struct ScalingOptions {
     } else if (scale != 0) {
       gain *= std::fabs(scale);
     }
-    return {transform, slope, gain, gain * kLog2E};
+    return {transform, needs_quick_tanh, slope, gain, gain * kLog2E};
   }
 };
 

@@ -32,7 +32,8 @@ struct Transformed {
  private:
   FLASHLOSS_INLINE bool take_quick_tanh(const Scaling& scaling, const V (&x)[N]) {
 #ifdef __CUDA_ARCH__
-    if constexpr (std::is_same_v<M, QuickMath>) {
+    if constexpr (std::is_same_v<V, float>) {
+      if (!std::is_same_v<M, QuickMath> && !scaling.needs_quick_tanh) return false;
       if (scaling.gain.narrow > kQuickTanhMaxGain) return false;
       const float rate = quick_tanh_rate(scaling.slope.narrow);
       for (int i = 0; i < N; ++i) {

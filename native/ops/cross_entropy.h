@@ -38,6 +38,7 @@ struct CrossEntropyRequest {
 
   at::Tensor known_lse;
   at::Tensor known_divisor;
+  bool needs_quick_tanh = false;  // see core::ScalingOptions
   bool targets_checked = false;
   int64_t first_row = 0;  // of this chunk, for error messages
 };

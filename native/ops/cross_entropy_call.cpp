@@ -46,7 +46,7 @@ CallBuilder::CallBuilder(const CrossEntropyProblem& problem, const CrossEntropyS
     : binding_(problem.input.device()),
       classes_(shard.total_classes.value_or(problem.input.size(shape.class_dim))) {
   bind_rows_and_targets(problem, shape, request, result);
-  bind_options(problem, shape, request.known_divisor);
+  bind_options(problem, shape, request);
   bind_summaries(shard, problem.input);
   const at::Tensor lse =
       problem.partial_lse.defined() ? merge_partial_lse(problem.partial_lse) : request.known_lse;
@@ -86,16 +86,17 @@ void CallBuilder::bind_rows_and_targets(const CrossEntropyProblem& problem,
 }
 
 void CallBuilder::bind_options(const CrossEntropyProblem& problem, const CrossEntropyShape& shape,
-                               const at::Tensor& known_divisor) {
+                               const CrossEntropyRequest& request) {
   const LossOptions& options = problem.options;
   const at::ScalarType real = real_type(problem.input);
   call_.class_weight = binding_.array(problem.weight, {classes_}, real);
   call_.scaling_options = bind_scaling(binding_, options);
+  call_.scaling_options.needs_quick_tanh = request.needs_quick_tanh;
   if (!call_.scaling_options.is_learned()) call_.load_scaling();
   call_.smoothing = options.label_smoothing;
   call_.smoothing_share = options.label_smoothing / double(classes_);
   call_.z_loss = options.z_loss;
-  bind_reduction(binding_, call_, options, shape.samples, real, known_divisor);
+  bind_reduction(binding_, call_, options, shape.samples, real, request.known_divisor);
 }
 
 void CallBuilder::bind_summaries(const Shard& shard, const at::Tensor& input) {

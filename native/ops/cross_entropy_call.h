@@ -29,7 +29,7 @@ class CallBuilder {
   void bind_rows_and_targets(const CrossEntropyProblem& problem, const CrossEntropyShape& shape,
                              const CrossEntropyRequest& request, const CrossEntropyResult& result);
   void bind_options(const CrossEntropyProblem& problem, const CrossEntropyShape& shape,
-                    const at::Tensor& known_divisor);
+                    const CrossEntropyRequest& request);
   void bind_summaries(const Shard& shard, const at::Tensor& input);
   void bind_outputs(const CrossEntropyResult& result);
   void bind_upstream(const CrossEntropyRequest& request, const Shape& samples);

@@ -123,6 +123,7 @@ void ChunkLoop::for_each_chunk(bool needs_matrix, Visit visit) const {
                 .room_for_summaries =
                     knows_summaries_ ? Tensor() : tokens.view_or_nothing(memory_.summaries),
                 .tracks_stats = head_.stats || index_.defined(),
+                .own_gemm = kind_.own_gemm,
                 .first_row = first};
     if (knows_matrix_) {
       chunk.picks.logits = tokens.rows(memory_.picked_logits);

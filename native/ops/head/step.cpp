@@ -102,6 +102,7 @@ ChunkGradient ChunkStep::to_gradient(Chunk& chunk, const GradientRequest& reques
                          .scaling_gradients = request.scaling_gradients,
                          .gradient_buffer = logits,
                          .upstream = request.upstream,
+                         .needs_quick_tanh = chunk.own_gemm,
                          .targets_checked = true,
                          .first_row = chunk.first_row},
                         chunk.shard);

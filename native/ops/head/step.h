@@ -18,6 +18,7 @@ struct Chunk {
   at::Tensor teacher_matrix;                            // the step's to allocate
   at::Tensor room_for_summaries, room_for_row_factors;  // which spare a copy, if given
   bool tracks_stats;
+  bool own_gemm;
   int64_t first_row;  // for error messages
 };
 
