@@ -169,6 +169,13 @@ def test_an_offset_between_the_rows_costs_no_accuracy(beta, offset, shifted, dev
         assert (result[name] - exact).norm() <= 5e-6 * exact.norm()
 
 
+@pytest.mark.parametrize("offset", [1000, -1000])
+@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
+def test_logits_far_beyond_both_softcaps_are_level(offset, dtype, device):
+    input, teacher = (each + offset for each in pair((200, 11), dtype, device))
+    check(input, teacher, softcap=1.5, teacher_softcap=30.0, reduction="none")
+
+
 @pytest.mark.parametrize("beta", [0.06, 1 / 16, 0.5, 15 / 16, 0.94])
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=dtype_name)
 def test_jsd_at_every_distance(beta, dtype, device):

@@ -13,12 +13,7 @@ inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 inline constexpr double kLog2E = 1.4426950408889634;
 
 #ifdef __CUDACC__
-// Unlike fminf and fmaxf, these keep NaN.
-__device__ __forceinline__ float at_most(float x, float limit) {
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
-  return x;
-}
-
+// Unlike fmaxf, it keeps NaN.
 __device__ __forceinline__ float at_least(float x, float limit) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
   return x;
@@ -49,10 +44,11 @@ __device__ __forceinline__ float quick_tanh_rate(float slope) { return slope * f
 
 // tanh(slope * x), good to 1e-7 in absolute terms, and the tanh's own slope there.
 __device__ __forceinline__ Tanh quick_tanh(float x, float rate) {
-  const float e = hardware_exp2(at_most(x * rate, 125));  // whose reciprocal is normal
+  // From the magnitude, so that it reaches exactly 1 on both sides.
+  const float exponent = x * rate, e = hardware_exp2(-fabsf(exponent));
   const float r = hardware_reciprocal(e + 1);
-  // Not 1 - 2 r, in which the error of r would not shrink with the value.
-  return {fmaf(e, r, -r), e * r * (4 * r)};
+  // Not 2 r - 1, in which the error of r would not shrink with the value.
+  return {copysignf(fmaf(-e, r, r), exponent), e * r * (4 * r)};
 }
 #endif
 
