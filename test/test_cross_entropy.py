@@ -86,7 +86,9 @@ def test_blocks_that_take_several_tiles(cuda, path):
 
 @pytest.mark.parametrize("rows", [400_003, 1_400_003])
 def test_short_rows_for_several_waves_of_blocks(cuda, rows):
-    check("cross_entropy", *Path(rows, 0, 16).problem(torch.bfloat16, cuda), routes=["direct"])
+    x, labels = Path(rows, 0, 16).problem(torch.bfloat16, cuda)
+    for target in (labels, probabilities_for(x)):
+        check("cross_entropy", x, target, routes=["direct"])
     torch.cuda.empty_cache()
 
 

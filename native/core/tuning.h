@@ -57,12 +57,11 @@ inline constexpr int kPackBytes = 16;
 inline constexpr int kLineBytes = 128;
 inline constexpr int kBlockThreads = 256;
 
-// Blocks that write whole rows or pointwise results come in waves. Each wave halves the work that
-// is left so many times, and the last one takes what kMostHalvings leave.
-inline constexpr int kRowWaveHalvings = 1, kPointwiseWaveHalvings = 2, kMostHalvings = 4;
+// Shrinking waves: how many there are at most, and how often each halves the work that is left.
+inline constexpr int kShrinkingWaves = 3, kWaveHalvings = 2;
 
-// A looping kernel that writes slices runs up to this many times the blocks that fit at once:
-// enough for the hardware to balance them, and few enough to exit soon after a right guess.
+// A looping kernel that writes rows runs up to this many times the blocks that fit at once: enough
+// for the hardware to balance them, and few enough to pay little for each block's part in a sum.
 inline constexpr int kWritingWaves = 10;
 inline constexpr int kCheckingWaves = 4;
 inline constexpr int kFewestPiecesPerBlock = 3;

@@ -24,6 +24,12 @@ int bounded_grid(const Launch& launch, Kernel kernel, int64_t wanted, int waves,
   return int(std::clamp<int64_t>(wanted, 1, per_multiprocessor * launch.multiprocessors));
 }
 
+// Only a kernel that writes gains from more waves, and one that checks a guess usually exits at
+// once.
+inline int waves_for(bool writes, const core::Guess& guess) {
+  return !writes ? 1 : guess.role == core::Guess::Role::kCheck ? kCheckingWaves : kWritingWaves;
+}
+
 // A block for each piece of work, which the hardware balances better.
 inline int full_grid(int64_t wanted) {
   return int(std::clamp<int64_t>(wanted, 1, std::numeric_limits<int>::max()));

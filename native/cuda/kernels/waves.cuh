@@ -1,43 +1,49 @@
-// How the blocks of a looping kernel divide its pieces of work. A block's start and its part in a
-// sum are slow, so blocks are few. They come in waves, each as many as run at once. Every wave gets
-// less work than the one before, so that the last blocks end close together.
+// How the blocks of a looping kernel divide its pieces of work. They come in waves, each as many as
+// run at once, so that the hardware can balance blocks that write at different paces.
 #pragma once
 
 #include "cuda/kernels/grid_size.cuh"
 
 namespace flashloss::cuda {
 
+// The work is cut into `parts`, and each is dealt out in turn to `part_blocks` blocks.
 struct Waves {
   int64_t pieces;
-  int wave_blocks;
-  int halvings;  // of the work that is left, by each wave but the last
-  int count = 1;
+  int part_blocks;
+  int parts = 1;
 
-  static constexpr int kMostResidentBlocks = 2048 / kBlockThreads;
-  static_assert((kMostHalvings + 1) * kMostResidentBlocks <= kMaxBlocksPerMultiprocessor,
-                "a grid's sum has room for only so many blocks");
-
-  // Multiprocessors that only read keep in step by themselves, and need no second wave.
+  // Every block gets the same small share.
   template <class Kernel>
-  Waves(const Launch& launch, Kernel kernel, int64_t pieces, int halvings, bool writes)
-      : pieces(pieces), wave_blocks(bounded_grid(launch, kernel, pieces, 1)), halvings(halvings) {
-    while (writes && count * halvings <= kMostHalvings && left_for(count) >= wave_blocks) ++count;
+  static Waves even(const Launch& launch, Kernel kernel, int64_t pieces, int most_waves) {
+    return {pieces, bounded_grid(launch, kernel, pieces, most_waves)};
   }
 
-  int grid() const { return count * wave_blocks; }
+  // For a kernel whose blocks are slow to start and to add to a sum, so that they should be few.
+  // Each wave gets much less work than the one before, and the last blocks end close together.
+  template <class Kernel>
+  static Waves shrinking(const Launch& launch, Kernel kernel, int64_t pieces, bool writes) {
+    Waves waves = even(launch, kernel, pieces, 1);
+    while (writes && waves.parts < kShrinkingWaves &&
+           waves.left_for(waves.parts) >= waves.part_blocks) {
+      ++waves.parts;
+    }
+    return waves;
+  }
 
-  // The pieces of this wave and the later ones.
-  FLASHLOSS_INLINE int64_t left_for(int wave) const { return pieces >> (wave * halvings); }
+  int grid() const { return parts * part_blocks; }
 
-  // A block's pieces: first, first + wave_blocks and so on, below `end`.
+  // The pieces of this part and the later ones.
+  FLASHLOSS_INLINE int64_t left_for(int part) const { return pieces >> (part * kWaveHalvings); }
+
+  // A block's pieces: first, first + part_blocks and so on, below `end`.
   struct Share {
     int64_t first, end;
   };
 
   __device__ __forceinline__ Share own_share() const {
-    const int wave = blockIdx.x / wave_blocks;
-    return {pieces - left_for(wave) + (blockIdx.x - wave * wave_blocks),
-            wave + 1 == count ? pieces : pieces - left_for(wave + 1)};
+    const int part = blockIdx.x / part_blocks;
+    return {pieces - left_for(part) + (blockIdx.x - part * part_blocks),
+            part + 1 == parts ? pieces : pieces - left_for(part + 1)};
   }
 };
 

@@ -10,8 +10,8 @@ namespace flashloss::cuda {
 template <class Loss>
 void launch_pointwise(const Launch& launch, const PointwiseCall& call, const Loss& loss) {
   const auto run = [&](auto kernel, int64_t pieces, auto... arguments) {
-    const Waves waves(launch, kernel, pieces, kPointwiseWaveHalvings,
-                      call.losses || call.grad_input || call.grad_target);
+    const bool writes = call.losses || call.grad_input || call.grad_target;
+    const Waves waves = Waves::shrinking(launch, kernel, pieces, writes);
     kernel<<<waves.grid(), kBlockThreads, 0, launch.stream>>>(call, loss, launch, waves,
                                                               arguments...);
   };

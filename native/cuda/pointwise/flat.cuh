@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentPointwiseBlocks)
   if (work.is_empty()) return;
   double sum = 0;
   for (int64_t first = start; first + threadIdx.x * kSize < end;
-       first += waves.wave_blocks * kFlatPiece<T>) {
+       first += waves.part_blocks * kFlatPiece<T>) {
     const int count = int(core::smaller<int64_t>(kFlatPiece<T>, end - first));
     const auto piece_of = [&](const Operand& operand) {
       return Span<T>{static_cast<T*>(operand.data) + first, count};

@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   const Waves::Share share = waves.own_share();
   const int64_t end = core::smaller(share.end * kBlockThreads, groups);
   for (int64_t group = share.first * kBlockThreads + threadIdx.x; group < end;
-       group += waves.wave_blocks * kBlockThreads) {
+       group += waves.part_blocks * kBlockThreads) {
     const int64_t line = call.dims > 1 ? group / groups_per_line<Real>(call) : 0;
     const int64_t column = (group - line * groups_per_line<Real>(call)) * kGroupElements<Real>;
     sum += do_group<core::ScalarMath<Real>, kGroupElements<Real>>(call, loss, work, line, column);

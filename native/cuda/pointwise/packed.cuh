@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentPointwiseBlocks)
   const Waves::Share share = waves.own_share();
   const uint32_t end = min(uint32_t(share.end) * kBlockThreads, packs);
   for (uint32_t at = uint32_t(share.first) * kBlockThreads + threadIdx.x; at < end;
-       at += waves.wave_blocks * kBlockThreads) {
+       at += waves.part_blocks * kBlockThreads) {
     const PackedIndex index(at * kSize, columns, rows);
     const Pack<T> input = Pack<T>::load(index.in<T>(call.input));
     Fetched<kSize> target, pos_weight, weight, upstream;

@@ -160,9 +160,9 @@ template <class Slice>
 void launch_write_slices(const Launch& launch, const typename Slice::Call& call, RowCut cut) {
   const auto kernel = write_slices<Slice>;
   const int64_t pieces = count_pieces(call, cut);
-  // A kernel that checks a guess usually exits at once.
-  const int waves = call.guess.role == core::Guess::Role::kCheck ? kCheckingWaves : kWritingWaves;
-  const int grid = call.guess ? bounded_grid(launch, kernel, pieces, waves) : full_grid(pieces);
+  const int grid =
+      !call.guess ? full_grid(pieces)
+                  : bounded_grid(launch, kernel, pieces, waves_for(bool(call.written), call.guess));
   kernel<<<grid, kBlockThreads, 0, launch.stream>>>(call, cut, launch.histories);
 }
 

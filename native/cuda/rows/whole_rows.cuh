@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kBlockThreads, Slice::kResidentBlocks)
   totals = core::Totals{};
   const auto team = Slice::team_of(shape);
   const Waves::Share share = waves.own_share();
-  for (int64_t piece = share.first; piece < share.end; piece += waves.wave_blocks) {
+  for (int64_t piece = share.first; piece < share.end; piece += waves.part_blocks) {
     const int64_t row = piece * shape.per_block + team.index();
     const bool has_row = row < call.samples.count;
     const RowTarget target = has_row ? RowTarget(call, row) : RowTarget();
@@ -57,8 +57,12 @@ __global__ void __launch_bounds__(kBlockThreads, Slice::kResidentBlocks)
 template <class Slice>
 void launch_whole_rows(const Launch& launch, const typename Slice::Call& call, TeamShape team) {
   const auto kernel = whole_rows<Slice>;
-  const Waves waves(launch, kernel, core::divide_up(call.samples.count, team.per_block),
-                    kRowWaveHalvings, bool(call.written));
+  const int64_t pieces = core::divide_up(call.samples.count, team.per_block);
+  const bool writes = bool(call.written);
+  // With few blocks on a multiprocessor, nothing hides a block's start and end.
+  const Waves waves = Slice::kResidentBlocks == kResidentWideBlocks
+                          ? Waves::shrinking(launch, kernel, pieces, writes)
+                          : Waves::even(launch, kernel, pieces, waves_for(writes, call.guess));
   kernel<<<waves.grid(), kBlockThreads, 0, launch.stream>>>(call, team, launch, waves);
 }
 
