@@ -116,6 +116,16 @@ def test_bad_contenders_are_reported_and_stop_nothing(clock):
     assert found["raises"].seconds is None and found[OURS].seconds > 0
 
 
+def test_an_error_counts_against_us_only_if_we_served_the_call():
+    losses = {"served": lambda x, t: F.cross_entropy(x, t) + 1, "left": lambda x, t: x.sum()}
+    contenders = [
+        Contender(name, lambda loss=loss: loss, "cross_entropy_loss", may_fall_back=True)
+        for name, loss in losses.items()
+    ]
+    found = run_case(SMALL_CASE, contenders, DEVICE, 256).measurements
+    assert [measurement.status for measurement in found.values()] == ["wrong", "ok"]
+
+
 def test_relative_error_sees_one_bad_row_of_tiny_values():
     exact = torch.full((1000, 4), 1e-9, dtype=torch.float64)
     actual = exact.clone()

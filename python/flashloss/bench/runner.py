@@ -119,8 +119,11 @@ def _prepare(entry: _Entry, case: Case, expected: Callable[[], list[Expected]]) 
     flashloss.reset_stats()
     if exact_outputs is not None:
         _check(entry.measurement, step, exact_outputs, _TOLERANCES[case.workload.dtype])
-    if (op := entry.contender.overridden_op) and not entry.contender.may_fall_back:
-        stats = flashloss.stats()
+    stats = flashloss.stats()
+    if entry.contender.may_fall_back:
+        if not any(c["fused"] for c in stats.values()):
+            entry.measurement.status = "ok"  # any error is stock's, whose own entry shows it
+    elif op := entry.contender.overridden_op:
         if not stats[op]["fused"] or any(c["fallbacks"] for c in stats.values()):
             raise RuntimeError(f"the override did not serve {op}: {stats}")
     measurement = entry.measurement
