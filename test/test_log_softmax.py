@@ -78,7 +78,9 @@ def test_short_rows_are_left_to_stock_and_counted(device):
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize(
-    "shape, stocks", [((64, 32000), OPS), ((2048, 8192), OPS[1:])], ids=["small", "short rows"]
+    "shape, stocks",
+    [((64, 32000), OPS), ((2048, 8192), OPS[1:]), ((2, 511, 32), OPS), ((2, 512, 31), OPS)],
+    ids=["small", "short rows", "few strided classes", "few adjacent rows"],
 )
 def test_each_direction_has_its_own_limits(shape, stocks, device):
     input = normal(shape, torch.bfloat16, device).requires_grad_()
@@ -88,7 +90,11 @@ def test_each_direction_has_its_own_limits(shape, stocks, device):
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-@pytest.mark.parametrize("shape", [(1, 128256), (64, 128256), (528, 32000)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 128256), (64, 128256), (528, 32000), (1, 512, 32), (3, 1001, 5, 7), (2, 50257, 33)],
+    ids=str,
+)
 def test_a_vocabulary_is_served(shape, device):
     input = normal(shape, torch.bfloat16, device).requires_grad_()
     with served(*OPS):

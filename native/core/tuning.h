@@ -22,6 +22,8 @@ inline constexpr int64_t kMaxFormulaParts = 16;
 inline constexpr int64_t kLogSoftmaxMinBytes = 32 << 20;
 inline constexpr int kLogSoftmaxMinRowBytes = 8 << 10, kLogSoftmaxBackwardMinRowBytes = 48 << 10;
 inline constexpr int kLogSoftmaxLongRowClasses = 100'000;
+// Along another dimension than the last, from this many classes and this many rows side by side.
+inline constexpr int kLogSoftmaxStridedClasses = 512, kLogSoftmaxAdjacentRows = 32;
 
 // ---- The head
 

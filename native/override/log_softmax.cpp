@@ -19,16 +19,22 @@ bool is_half_to_float(const Tensor& tensor, at::ScalarType narrow, at::ScalarTyp
   return tensor.is_cuda() && narrow == at::kHalf && wide == at::kFloat;
 }
 
+bool beats_stock(const Tensor& tensor, int64_t dim, int min_row_bytes) {
+  if (!tensor.is_cuda() || tensor.scalar_type() == at::kDouble || !tensor.is_contiguous())
+    return false;
+  const int64_t classes = tensor.size(dim);
+  if (tensor.stride(dim) != 1)
+    return classes >= kLogSoftmaxStridedClasses && tensor.stride(dim) >= kLogSoftmaxAdjacentRows;
+  const bool is_large = classes * tensor.element_size() > min_row_bytes &&
+                        int64_t(tensor.nbytes()) >= kLogSoftmaxMinBytes;
+  return is_large || classes >= kLogSoftmaxLongRowClasses;
+}
+
 const char* refuse_rows(const Tensor& tensor, int64_t dim, int min_row_bytes) {
   if (!ops::is_float(tensor.scalar_type())) return kDtype;
   if (tensor.numel() == 0 || dim < -tensor.dim() || dim >= tensor.dim()) return kShape;
-  if (settings::every_log_softmax) return nullptr;
-  const bool is_lean = tensor.is_cuda() && tensor.scalar_type() != at::kDouble &&
-                       tensor.stride(dim) == 1 && tensor.is_contiguous();
-  const bool is_large = tensor.size(dim) * tensor.element_size() > min_row_bytes &&
-                        int64_t(tensor.nbytes()) >= kLogSoftmaxMinBytes;
-  const bool pays = is_lean && (is_large || tensor.size(dim) >= kLogSoftmaxLongRowClasses);
-  return pays ? nullptr : "stock is as fast";
+  const bool is_ours = settings::every_log_softmax || beats_stock(tensor, dim, min_row_bytes);
+  return is_ours ? nullptr : "stock is as fast";
 }
 
 }  // namespace
