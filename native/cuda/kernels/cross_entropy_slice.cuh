@@ -175,6 +175,17 @@ struct CrossEntropySlice
     return Row(call, row, target, summary).store_outputs();
   }
 
+  // Turns N logits into their gradients. The target is at `place`, if that is among them.
+  template <int N, class LoadSoft>
+  __device__ __forceinline__ void to_gradients(const core::RowGradient<Real>& terms, int place,
+                                               const LoadSoft& load_soft, Real (&x)[N]) const {
+    core::to_gradients<Math, kScoresAreLogits>(call, terms, load_soft, x);
+    if (unsigned(place) < N) [[unlikely]] {
+      asm volatile("");  // a branch, where the compiler would select for every element
+      for (int i = 0; i < N; ++i) x[i] = place == i ? terms.at_target : x[i];
+    }
+  }
+
   // Probabilities, like the rows of kRereads, are always waiting in L2 for their second walk.
   template <bool kRereads = false, class Team>
   __device__ __forceinline__ void write(const Team& team, Elements logits, const RowTarget& target,
@@ -183,13 +194,6 @@ struct CrossEntropySlice
     const Elements gradient = this->template in<T>(call.written);
     const int place = this->place_of(target), head = Walk::head_of(team, gradient);
     SoftTargets soft(call, row, first, count);
-    const auto convert = [&]<int N>(int begin, Real(&x)[N], const auto& load_soft) {
-      core::to_gradients<Math, kScoresAreLogits>(call, terms, load_soft, x);
-      if (unsigned(place - begin) < N) [[unlikely]] {
-        asm volatile("");  // a branch, where the compiler would select for every element
-        for (int i = 0; i < N; ++i) x[i] = place - begin == i ? terms.at_target : x[i];
-      }
-    };
     this->walk_to_write(
         team, head,
         [&](int begin, int step) {
@@ -199,13 +203,13 @@ struct CrossEntropySlice
           this->for_each_pack(begin, step, [&](int b, int at) {
             Real x[kSize];
             packs[b].unpack(x);
-            convert(at, x, soft.of_pack(b, at));
+            to_gradients(terms, place - at, soft.of_pack(b, at), x);
             gradient.template store<kRereads || kLoadsSoftTargets>(at, Pack<T>::of(x));
           });
         },
         [&](int index) {
           Real x[1] = {Real(logits[index])};
-          convert(index, x, soft.of_element(index));
+          to_gradients(terms, place - index, soft.of_element(index), x);
           gradient[index] = T(x[0]);
         });
   }
