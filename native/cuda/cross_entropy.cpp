@@ -39,7 +39,8 @@ class KernelSequence {
     if (stages && has_clusters && core::belongs_on_chip(row_, cut_) && run_on_chip()) return true;
     const core::RowKernel kernel = core::choose_row_kernel(row_, cut_, has_clusters);
     if (kernel == core::RowKernel::kTiles) run_(launch_tiles, call_, core::held_classes(row_));
-    if (kernel == core::RowKernel::kWholeRows) run_(launch_whole_rows, call_, cut_.team);
+    if (kernel == core::RowKernel::kWholeRows && !run_held())
+      run_(launch_whole_rows, call_, cut_.team);
     return kernel != core::RowKernel::kSlices;
   }
 
@@ -49,6 +50,12 @@ class KernelSequence {
     const int64_t plenty = run_.launch().multiprocessors * kFewestSlicesPerMultiprocessor;
     return row_.element_bytes == 4 && call_.scores_are_logits() && !call_.probabilities &&
            cut_.slices > 1 && call_.samples.count * cut_.slices >= plenty;
+  }
+
+  bool run_held() const {
+    const bool launched = launch_held_rows(run_.launch(), call_, cut_.team);
+    check_launch();
+    return launched;
   }
 
   bool run_on_chip() {

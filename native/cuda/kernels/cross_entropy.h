@@ -15,6 +15,10 @@ using core::TeamShape;
 void launch_tiles(const Launch& launch, const CrossEntropyCall& call, int held_classes);
 void launch_whole_rows(const Launch& launch, const CrossEntropyCall& call, TeamShape team);
 
+// The same, with the bits of launch_whole_rows. Returns false unless each row is whole, aligned
+// packs that fit its team's registers, and the scores are the logits.
+bool launch_held_rows(const Launch& launch, const CrossEntropyCall& call, TeamShape team);
+
 // Writes call.written, and each slice's summary into call.summaries. Returns false if the device
 // cannot hold such a cluster.
 bool launch_on_chip(const Launch& launch, const CrossEntropyCall& call, RowCut cut);

@@ -32,12 +32,14 @@ inline Variant variant_for(const CrossEntropyCall& call) {
   return call.has_soft_targets() ? Variant::kSmoothed : Variant::kBasic;
 }
 
-template <class Real>
-struct ExponentialSums {
-  Real maxima, below_max;
+// The first N of ClassSums.
+template <class Real, int N>
+struct FirstSums {
+  Real sum[N];
 
-  __device__ ExponentialSums operator+(const ExponentialSums& other) const {
-    return {maxima + other.maxima, below_max + other.below_max};
+  __device__ FirstSums operator+(FirstSums other) const {
+    for (int i = 0; i < N; ++i) other.sum[i] += sum[i];
+    return other;
   }
 };
 
@@ -145,14 +147,12 @@ struct CrossEntropySlice
   static __device__ __forceinline__ void merge_in_team(const CrossEntropyCall& call,
                                                        const Team& team, Summary& summary) {
     summary.template raise_max<kBasic>(team.reduce(summary.max, Max{}), call.rate.as<Real>());
-    core::ClassSums<Real>& sums = summary.sums;
-    if constexpr (kBasic) {
-      const auto merged = team.reduce(ExponentialSums<Real>{sums.maxima, sums.below_max}, Add{});
-      sums = {merged.maxima, merged.below_max};
-    } else {
-      sums = team.reduce(sums, Add{});
-      if (call.tracks_stats) summary.leader = team.reduce(summary.leader, Add{});
-    }
+    FirstSums<Real, kBasic ? 2 : kScoresAreLogits ? 4 : 5> used;
+    memcpy(&used, &summary.sums, sizeof(used));
+    used = team.reduce(used, Add{});
+    summary.sums = {};
+    memcpy(&summary.sums, &used, sizeof(used));
+    if (!kScoresAreLogits && call.tracks_stats) summary.leader = team.reduce(summary.leader, Add{});
   }
 
   static __device__ __forceinline__ void merge(const CrossEntropyCall& call, Summary& summary,
