@@ -1,22 +1,26 @@
-"""Cross entropy's kernel for aligned rows that fit in registers. Other rows' kernel is its twin."""
+"""Cross entropy's kernel for aligned rows that a team holds in registers."""
+
+import re
+from functools import partial
 
 import pytest
 import torch
 
 from comparison import assert_same_bits, noting
 from flashloss._kernel_choice import stretches
+from flashloss.bench.meters import kernel_seconds
 from problems import DTYPES, Path, dtype_name, lay_out, probabilities_for, uniform
 from routes import check, random_upstream, run
 
 PACK_BYTES = 16
-# One pack, and for each size of team its longest row and the next team's shortest.
-ROW_BYTES = [PACK_BYTES] + [
+# For each size of team, its longest row and the next team's shortest.
+ROW_BYTES = [
     4 * (stretch.last + 1) + more
     for stretch in stretches(4)
     if stretch.kernel in ("warp", "warps")
     for more in (0, PACK_BYTES)
 ]
-ROW_BYTES += [3 * PACK_BYTES, 8 * PACK_BYTES, 9 * PACK_BYTES, 2 * ROW_BYTES[-2]]
+ROW_BYTES += [ROW_BYTES[0] // 2 + PACK_BYTES, 2 * ROW_BYTES[-2]]  # the shortest and longest of all
 
 every_held_dtype = pytest.mark.parametrize("dtype", DTYPES[:3], ids=dtype_name)
 every_variant = pytest.mark.parametrize("variant", ["basic", "smoothed", "probabilities"])
@@ -28,6 +32,16 @@ def problem(variant, rows, row_bytes, dtype, device):
     if variant == "basic":
         options["weight"] = uniform(x.shape[1], dtype, device)
     return x, probabilities_for(x) if variant == "probabilities" else target, options
+
+
+@every_variant
+def test_alignment_chooses_the_kernel(cuda, variant):
+    """Without this, the comparisons below could be of one kernel with itself."""
+    x, target, options = problem(variant, 37, min(ROW_BYTES), torch.bfloat16, cuda)
+    for layout, kernel in {"padded": "held_rows", "offset": "whole_rows"}.items():
+        step = partial(run, "cross_entropy", lay_out(x, layout), target, **options)
+        _, seconds_by_name = kernel_seconds(step, 2, x.device)
+        assert set(re.findall("held_rows|whole_rows", " ".join(seconds_by_name))) == {kernel}
 
 
 @every_variant

@@ -91,6 +91,8 @@ def cross_entropy(dtype: torch.dtype) -> None:
         (136, transposed["tiles"], "transposed"),
         (3, transposed["slices"], "transposed"),
         (5, 16, "contiguous"),  # whole packs, which skip the tiles
+        (70, contiguous["warp"] + 7, "contiguous"),  # whole packs that a team holds
+        (3, contiguous["warps"] + 7, "contiguous"),
         (5, contiguous["warp"], "strided"),
     ]
     for rows, classes, layout in shapes:

@@ -88,6 +88,11 @@ constexpr int resident_tile_blocks(int element_bytes, int held_classes, bool by_
 // A team is as large as gives each thread this many packs.
 inline constexpr int kPacksPerThread = 8;
 
+// From this size on, a team of cross entropy holds an aligned row in registers. The blocks that
+// share a multiprocessor are as many as spill no register; lean ones only read, and only logits.
+inline constexpr int kFewestHoldingThreads = 4;
+inline constexpr int kResidentHoldingBlocks = 2, kResidentLeanHoldingBlocks = 3;
+
 // The packs that a thread of a row operation has in flight, over all its inputs.
 inline constexpr int kLeanPacksInFlight = 4, kGeneralPacksInFlight = 2;
 

@@ -6,12 +6,12 @@
 namespace flashloss::cuda {
 namespace {
 
-// What a row costs apart from its classes is spread over the lanes. A team takes its rows in
-// rounds, of one turn for each lane: a lane reads one row's target first, and finishes that row
-// last.
+// The work that a row needs once is spread over the lanes. A team takes its rows in rounds, with a
+// turn for each lane. A lane reads its row's target before the round, and stores its outputs after.
 template <class T, Variant kVariant, bool kMayWrite>
-__global__ void __launch_bounds__(kBlockThreads,
-                                  kMayWrite || kVariant == Variant::kProbabilities ? 2 : 3)
+__global__ void __launch_bounds__(kBlockThreads, kMayWrite || kVariant == Variant::kProbabilities
+                                                     ? kResidentHoldingBlocks
+                                                     : kResidentLeanHoldingBlocks)
     held_rows(const __grid_constant__ CrossEntropyCall call, TeamShape shape, Launch launch,
               Waves waves) {
   using Slice = CrossEntropySlice<T, kVariant>;
@@ -28,6 +28,7 @@ __global__ void __launch_bounds__(kBlockThreads,
   totals[threadIdx.x] = core::Totals{};
 
   const AdjacentTeam team{shape.size};
+  // Every warp of a larger team does the same, and the first one stores.
   const int turns = min(team.size, kWarpThreads), own_turn = threadIdx.x & (turns - 1);
   const Waves::Share share = waves.own_share();
   const int64_t end = min(share.end * shape.per_block, call.samples.count);
@@ -78,7 +79,8 @@ bool is_whole_aligned_packs(const CrossEntropyCall& call, const core::Rows& rows
 }  // namespace
 
 bool launch_held_rows(const Launch& launch, const CrossEntropyCall& call, TeamShape team) {
-  if (call.samples.dims != 1 || team.across_warps) return false;
+  if (call.samples.dims != 1 || team.across_warps || team.size < kFewestHoldingThreads)
+    return false;
   for (const core::Rows* rows : {&call.logits, &call.probabilities, &call.written}) {
     if (!is_whole_aligned_packs(call, *rows)) return false;
   }
@@ -89,7 +91,7 @@ bool launch_held_rows(const Launch& launch, const CrossEntropyCall& call, TeamSh
       const auto kernel =
           call.written ? held_rows<T, kVariant, true> : held_rows<T, kVariant, false>;
       const int64_t pieces = core::divide_up(call.samples.count, team.per_block);
-      const Waves waves = Waves::shrinking(launch, kernel, pieces, true);
+      const Waves waves = Waves::shrinking(launch, kernel, pieces, bool(call.written));
       kernel<<<waves.grid(), kBlockThreads, 0, launch.stream>>>(call, team, launch, waves);
       launched = true;
     }

@@ -49,8 +49,8 @@ class HeldRow {
     T* const gradient = start_of(slice_.call.written);
     for_each_batch([&](int batch, int begin) {
       slice_.for_each_pack(begin, step_, [&](int b, int at) {
-        unpack_anew(logits_[batch][b]);
-        if constexpr (kHasProbabilities) unpack_anew(probabilities_[batch][b]);
+        forget_unpacked(logits_[batch][b]);
+        if constexpr (kHasProbabilities) forget_unpacked(probabilities_[batch][b]);
         Real x[kSize];
         logits_[batch][b].unpack(x);
         slice_.to_gradients(terms, place - at, soft_targets(batch, b), x);
@@ -88,7 +88,7 @@ class HeldRow {
   }
 
   // Otherwise the compiler keeps the values that summarize() unpacked, in twice the registers.
-  static __device__ __forceinline__ void unpack_anew(Pack<T>& pack) {
+  static __device__ __forceinline__ void forget_unpacked(Pack<T>& pack) {
     for (uint32_t& word : pack.word) asm volatile("" : "+r"(word));
   }
 
