@@ -20,7 +20,7 @@ ROW_BYTES = [
     if stretch.kernel in ("warp", "warps")
     for more in (0, PACK_BYTES)
 ]
-ROW_BYTES += [ROW_BYTES[0] // 2 + PACK_BYTES, 2 * ROW_BYTES[-2]]  # the shortest and longest of all
+ROW_BYTES += [256 + PACK_BYTES, 32 << 10]  # the shortest and the longest of all
 
 every_held_dtype = pytest.mark.parametrize("dtype", DTYPES[:3], ids=dtype_name)
 every_variant = pytest.mark.parametrize("variant", ["basic", "smoothed", "probabilities"])
