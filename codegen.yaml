@@ -94,6 +94,9 @@
 - kernel: cross_entropy(CrossEntropyCall)
   backends: CPU, CUDA
 
+- kernel: rescale(RescaleCall)
+  backends: CPU, CUDA
+
 - kernel: distillation(DistillationCall)
   backends: CPU, CUDA
 
@@ -159,6 +162,19 @@
   dispatch:
     CPU, CUDA, Meta: ops::cross_entropy_with_gradient_
     Autograd: fallthrough
+
+# Like the override, it holds a tensor of its own in place of the logits.
+- func: _cross_entropy_holding_gradient($CrossEntropyProblem problem) -> Tensor
+  dispatch:
+    CompositeImplicitAutograd, FuncTorchBatchedDecomposition: >-
+      autograd::cross_entropy_holding_gradient
+
+- func: >-
+    _rescale_held_gradient(Tensor grad_output, Tensor held_for, $CrossEntropyProblem problem)
+    -> Tensor
+  dispatch:
+    CPU, CUDA, Meta: ops::traced_rescale_held_gradient
+    Autograd: not_implemented
 
 - func: _summarize_shard($CrossEntropyProblem problem, $Shard shard, bool stats=False) -> Tensor
   dispatch:
@@ -393,34 +409,36 @@
 
 - pointwise: soft_margin_loss(Tensor input, Tensor target, str reduction="mean") -> Tensor
   functor: SoftMargin
-  stock: {targets: numbers_or_bool, dtype: input, out: out, backward_out: grad_input}
+  stock:
+    {targets: numbers_or_bool, dtype: input, gradient_layout: target, out: out,
+     backward_out: grad_input}
 
 # Stock's backward of this loss and of Huber's rejects a target of another dtype.
 - pointwise: >-
     mse_loss(Tensor input, Tensor target, str reduction="mean", Tensor? weight=None) -> Tensor
   functor: SquaredError
-  stock: {targets: like_input, dtype: input, out: out}
+  stock: {targets: like_input, dtype: input, gradient_layout: contiguous, out: out}
 
 - pointwise: >-
     l1_loss(Tensor input, Tensor target, str reduction="mean", Tensor? weight=None) -> Tensor
   functor: AbsoluteError
-  stock: {targets: numbers, dtype: promoted}
+  stock: {targets: numbers, dtype: promoted, gradient_layout: upstream}
 
 - pointwise: >-
     smooth_l1_loss(Tensor input, Tensor target, str reduction="mean", float beta=1.0) -> Tensor
   functor: SmoothL1
-  stock: {targets: numbers_or_bool, dtype: promoted, out: out}
+  stock: {targets: numbers_or_bool, dtype: promoted, gradient_layout: contiguous, out: out}
 
 - pointwise: >-
     huber_loss(Tensor input, Tensor target, str reduction="mean", float delta=1.0,
     Tensor? weight=None) -> Tensor
   functor: Huber
-  stock: {targets: like_input, dtype: input, out: out}
+  stock: {targets: like_input, dtype: input, gradient_layout: contiguous, out: out}
 
 - pointwise: >-
     kl_div(Tensor input, Tensor target, str reduction="mean", bool log_target=False) -> Tensor
   functor: KlDivergence
-  stock: {targets: floating, dtype: promoted, layout: target}
+  stock: {targets: floating, dtype: promoted, layout: target, gradient_layout: upstream}
 
 - pointwise: >-
     sigmoid_focal_loss(Tensor input, Tensor target, float alpha=0.25, float gamma=2.0,

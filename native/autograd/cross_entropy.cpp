@@ -39,11 +39,11 @@ struct CrossEntropy : LossOf<CrossEntropy> {
 
   Tensors forward(const Step& step) override {
     const bool for_backward = step.needed.any();
-    if (for_backward) keep_the_kernels_copies();
+    if (for_backward) keep_the_kernels_copies(problem);
     ops::CrossEntropyResult result;
     if (step.eager) {
       GradientGuess guess;
-      if (can_guess(step)) guess = GradientGuess::make(step, problem.input, kind());
+      if (can_guess(step)) guess = GradientGuess::make(step, problem.input, kind_of(problem));
       result = ops::run_cross_entropy(problem,
                                       {.loss = true,
                                        .loss_dtype = dtype,
@@ -74,7 +74,7 @@ struct CrossEntropy : LossOf<CrossEntropy> {
     const bool for_scaling = step.needed[kScale] || step.needed[kTemperature];
     ops::CrossEntropyResult result;
     if (step.eager) {
-      const GradientGuess guess = GradientGuess::take(step, early, kind());
+      const GradientGuess guess = GradientGuess::take(step, early, kind_of(problem));
       const bool overwrites = inplace_backward && step.needed[kInput] &&
                               ops::fits_any_layout(problem.input) &&
                               step.claim_to_overwrite(problem.input);
@@ -112,37 +112,18 @@ struct CrossEntropy : LossOf<CrossEntropy> {
   }
 
   int64_t count_parts() const override {
-    return shard.total_classes ? 0 : parts_for(problem.input.numel(), samples());
+    return shard.total_classes ? 0 : parts_for(problem.input.numel(), samples_of(problem));
   }
 
   void keep_part(const Part& part, Tensors& upstream) override {
-    const int64_t dim = longest_dim(samples());
-    const int64_t with_classes = dim + problem.input.dim() - 1 < class_dim() ? dim - 1 : dim;
-    part.keep(problem.input, with_classes);
-    part.keep(problem.target, problem.target.is_floating_point() ? with_classes : dim);
-    problem.partial_lse = at::Tensor();  // which the formula does without
-    keep_part_of_samples(part, dim, problem.options, divisor, upstream);
+    keep_part_of_rows(part, problem, divisor, upstream);
   }
 
  private:
-  int64_t class_dim() const { return ops::class_dim_of(problem); }
-
-  at::DimVector samples() const { return samples_of(problem); }
-
-  // Stock saves these copies too, so a program may reuse the originals before the backward.
-  void keep_the_kernels_copies() {
-    if (!problem.target.is_floating_point()) problem.target = problem.target.contiguous();
-    at::Tensor& weight = problem.weight;
-    if (weight.defined() && ops::is_float(weight.scalar_type()) &&
-        ops::is_float(problem.input.scalar_type())) {
-      weight = weight.to(ops::real_type(problem.input));
-    }
-  }
-
   // Either answer is right, so a symbolic size needs no guard.
   bool saves_summaries() const {
     const c10::SymInt row_bytes =
-        problem.input.sym_size(class_dim()) * int64_t(problem.input.element_size());
+        problem.input.sym_size(ops::class_dim_of(problem)) * int64_t(problem.input.element_size());
     return shard.total_classes ||
            !TORCH_STATICALLY_KNOWN_TRUE(row_bytes.sym_lt(kSummarizedRowBytes));
   }
@@ -153,14 +134,10 @@ struct CrossEntropy : LossOf<CrossEntropy> {
            !inplace_backward && !problem.partial_lse.defined() && !shard.total_classes &&
            !options.learned_scale.defined() && !options.learned_temperature.defined();
   }
-
-  size_t kind() const {
-    return c10::get_hash(problem.input.size(class_dim()), int(problem.input.scalar_type()),
-                         problem.options.reduction == "mean");
-  }
 };
 
-Tensors run(CrossEntropyProblem problem, const Shard& shard, bool stats, bool inplace_backward) {
+Tensors run(CrossEntropyProblem problem, const Shard& shard, bool stats, bool inplace_backward,
+            std::optional<at::ScalarType> dtype = {}) {
   // The gradient for the logits is the whole one, so none may flow through their log-sum-exps too.
   if (problem.partial_lse.defined()) problem.partial_lse = problem.partial_lse.detach();
   at::Tensor& input = problem.input;
@@ -178,6 +155,7 @@ Tensors run(CrossEntropyProblem problem, const Shard& shard, bool stats, bool in
   loss.shard = shard;
   loss.stats = stats;
   loss.inplace_backward = inplace_backward;
+  loss.dtype = dtype;
   return differentiate(std::move(loss));
 }
 
@@ -187,6 +165,31 @@ at::DimVector samples_of(const CrossEntropyProblem& problem) {
   at::DimVector sizes(problem.input.sizes());
   sizes.erase(sizes.begin() + ops::class_dim_of(problem));
   return sizes;
+}
+
+size_t kind_of(const CrossEntropyProblem& problem) {
+  return c10::get_hash(problem.input.size(ops::class_dim_of(problem)),
+                       int(problem.input.scalar_type()), problem.options.reduction == "mean");
+}
+
+void keep_the_kernels_copies(CrossEntropyProblem& problem) {
+  if (!problem.target.is_floating_point()) problem.target = problem.target.contiguous();
+  at::Tensor& weight = problem.weight;
+  if (weight.defined() && ops::is_float(weight.scalar_type()) &&
+      ops::is_float(problem.input.scalar_type())) {
+    weight = weight.to(ops::real_type(problem.input));
+  }
+}
+
+void keep_part_of_rows(const Part& part, CrossEntropyProblem& problem, const at::Tensor& divisor,
+                       Tensors& upstream) {
+  const int64_t dim = longest_dim(samples_of(problem));
+  const bool precedes_classes = dim + problem.input.dim() - 1 < ops::class_dim_of(problem);
+  const int64_t with_classes = precedes_classes ? dim - 1 : dim;
+  part.keep(problem.input, with_classes);
+  part.keep(problem.target, problem.target.is_floating_point() ? with_classes : dim);
+  problem.partial_lse = at::Tensor();  // which the formula does without
+  keep_part_of_samples(part, dim, problem.options, divisor, upstream);
 }
 
 at::Tensor cross_entropy(const CrossEntropyProblem& problem, bool inplace_backward) {
@@ -202,11 +205,9 @@ Tensors sharded_cross_entropy(const CrossEntropyProblem& problem, const Shard& s
   return run(problem, shard, stats, inplace_backward);
 }
 
-at::Tensor cross_entropy_as(const CrossEntropyProblem& problem, at::ScalarType dtype) {
-  CrossEntropy loss;
-  loss.problem = problem;
-  loss.dtype = dtype;
-  return differentiate(std::move(loss))[0];
+at::Tensor cross_entropy_as(CrossEntropyProblem problem, std::optional<at::ScalarType> dtype,
+                            bool inplace_backward) {
+  return run(std::move(problem), {}, false, inplace_backward, dtype)[0];
 }
 
 }  // namespace flashloss::autograd

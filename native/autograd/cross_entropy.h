@@ -5,8 +5,12 @@
 
 namespace flashloss::autograd {
 
-// For the override, whose loss has stock's dtype.
-at::Tensor cross_entropy_as(const CrossEntropyProblem& problem, at::ScalarType dtype);
+// In these two, `dtype` is the loss's, and by default the input's real_type.
+at::Tensor cross_entropy_as(CrossEntropyProblem problem, std::optional<at::ScalarType> dtype,
+                            bool inplace_backward);
+// As in stock, nothing that happens to the logits afterwards can reach the backward.
+at::Tensor cross_entropy_like_stock(const CrossEntropyProblem& problem,
+                                    std::optional<at::ScalarType> dtype);
 
 // The loss and, with `stats`, logprob, lse, entropy and argmax.
 Tensors cross_entropy_formula(const CrossEntropyProblem& problem, bool stats);
@@ -23,6 +27,16 @@ inline LossOptions loss_options_with(const ScalingArguments& scaling) {
 }
 
 at::DimVector samples_of(const CrossEntropyProblem& problem);
+
+// Which calls share their histories of upstream values.
+size_t kind_of(const CrossEntropyProblem& problem);
+
+// Stock saves these copies too, so a program may reuse the originals before the backward.
+void keep_the_kernels_copies(CrossEntropyProblem& problem);
+
+// Loss::keep_part() for a cross entropy.
+void keep_part_of_rows(const Part& part, CrossEntropyProblem& problem, const at::Tensor& divisor,
+                       Tensors& upstream);
 
 // For Loss::keep_part(): narrows what has a value for each sample along `dim` of the samples. The
 // part keeps the whole batch's `divisor`, which is undefined unless the loss is a mean.

@@ -10,6 +10,20 @@ namespace {
 
 void delete_record(void* record) { delete static_cast<ForwardRecord*>(record); }
 
+void end_lease(void* carrier) {
+  const std::unique_ptr<at::Tensor> owned(static_cast<at::Tensor*>(carrier));
+  ForwardRecord::in(*owned)->release_early_work();
+}
+
+// An empty tensor, made by hand so that no dispatch mode sees it.
+at::Tensor owner_of(void* object, c10::DeleterFnPtr deleter, c10::Device device) {
+  return at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(c10::Storage::use_byte_size_t(), 0,
+                   c10::DataPtr(nullptr, object, deleter, device)),
+      c10::DispatchKeySet(device.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU),
+      caffe2::TypeMeta::Make<uint8_t>());
+}
+
 // By address, since a round trip through NumPy or DLPack gives the same memory another storage.
 bool holds(const c10::StorageImpl& storage, const at::Tensor& tensor) {
   const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
@@ -32,8 +46,7 @@ ForwardRecord::ForwardRecord(c10::Device device)
 
 at::Tensor ForwardRecord::make(const Members& members, c10::Device device, EarlyWork early) {
   auto* const record = new ForwardRecord(device);
-  c10::Storage storage(c10::Storage::use_byte_size_t(), 0,
-                       c10::DataPtr(nullptr, record, delete_record, device));
+  const at::Tensor carrier = owner_of(record, delete_record, device);
   record->early_ = std::move(early);
   for (size_t place = 0; place < members.tensors.size(); ++place) {
     const auto& [name, tensor] = members.tensors[place];
@@ -43,11 +56,11 @@ at::Tensor ForwardRecord::make(const Members& members, c10::Device device, Early
         {name, place, counter, counter.current_version(), tensor->storage().getWeakStorageImpl(),
          at::DimVector(tensor->sizes()), tensor->scalar_type(), tensor->device()});
   }
-  // Made by hand, so that no dispatch mode sees it.
-  return at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage),
-      c10::DispatchKeySet(device.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU),
-      caffe2::TypeMeta::Make<uint8_t>());
+  return carrier;
+}
+
+at::Tensor ForwardRecord::lease(const at::Tensor& carrier) {
+  return owner_of(new at::Tensor(carrier), end_lease, carrier.device());
 }
 
 ForwardRecord* ForwardRecord::in(const at::Tensor& carrier) {

@@ -13,6 +13,10 @@ class ForwardRecord {
   // made its tensors, which under checkpointing is the recomputation.
   static at::Tensor make(const Members& members, c10::Device device, EarlyWork early);
 
+  // An empty tensor whose end releases the record's early work. Saved, it ends with the other saved
+  // tensors, even in a backward that never sees the record, as under compiled autograd.
+  static at::Tensor lease(const at::Tensor& carrier);
+
   // The record that `carrier` owns; null if it is a copy, or a tracer's stand-in.
   static ForwardRecord* in(const at::Tensor& carrier);
 
@@ -23,7 +27,10 @@ class ForwardRecord {
   void check(const Members& members, c10::function_ref<bool(const at::Tensor&)> read) const;
 
   const EarlyWork& early_work() const { return early_; }
-  void release_early_work() { early_.tensors.clear(); }
+  void release_early_work() {
+    early_.tensors.clear();
+    early_.turn.reset();
+  }
   bool claim_early_work();
   bool claim_to_overwrite(const at::Tensor& saved);
   // The graph of a gradient holds the very tensors that were saved, so no count of the storage's

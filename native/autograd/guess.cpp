@@ -1,6 +1,8 @@
 #include "autograd/guess.h"
 
 #include <ATen/ATen.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "ops/settings.h"
 
@@ -9,12 +11,39 @@ namespace {
 
 using Role = core::Guess::Role;
 
+constexpr int kFewValues = 1024;  // as in a stack of losses
+
 // Forwards of each kind since its last backward. Not for each thread, since backwards run on
 // autograd's own.
 std::atomic<unsigned> places[core::kHistorySlots];
 
+std::atomic<bool> followed_at_once[core::kHistorySlots];
+std::atomic<bool> turn_is_taken;
+
+// Whether the program computed no more than a few values between this node's forward and its
+// backward.
+bool follows_at_once() {
+  using torch::autograd::Node;
+  const auto own = torch::autograd::get_current_node();
+  const auto* const nodes = torch::autograd::get_current_graph_task_nodes_in_graph();
+  return own && nodes && std::ranges::all_of(*nodes, [&](const Node* node) {
+           const bool is_later =
+               node->sequence_nr() > own->sequence_nr() && node->num_outputs() > 0;
+           return !is_later ||
+                  (node->num_inputs() == 1 && !node->input_metadata(0).is_nested_tensor() &&
+                   c10::multiply_integers(node->input_metadata(0).shape_as_dim_vector()) <=
+                       kFewValues);
+         });
+}
+
 core::GuessedUpstream* guessed_in(const at::Tensor& tensor) {
   return static_cast<core::GuessedUpstream*>(tensor.mutable_data_ptr());
+}
+
+GradientGuess guess_from(int history_slot, const at::Tensor& input) {
+  const at::Tensor guessed = at::empty({sizeof(core::GuessedUpstream) / sizeof(double)},
+                                       input.options().dtype(at::kDouble));
+  return {{Role::kMake, history_slot, guessed_in(guessed)}, {}, guessed};
 }
 
 }  // namespace
@@ -26,18 +55,34 @@ int next_history_slot(size_t kind) {
 
 void note_backward_of(size_t kind) { places[kind % core::kHistorySlots] = 0; }
 
+bool is_worth_guessing(const Step& step, const at::Tensor& input) {
+  return step.eager && step.may_work_early && settings::one_pass_gradient &&
+         int64_t(input.nbytes()) >= settings::one_pass_min_bytes;
+}
+
 GradientGuess GradientGuess::make(const Step& step, const at::Tensor& input, size_t kind) {
-  if (!step.eager || !step.may_work_early || !settings::one_pass_gradient ||
-      int64_t(input.nbytes()) < settings::one_pass_min_bytes) {
-    return {};
-  }
-  const at::Tensor guessed = at::empty({sizeof(core::GuessedUpstream) / sizeof(double)},
-                                       input.options().dtype(at::kDouble));
-  return {{Role::kMake, next_history_slot(kind), guessed_in(guessed)}, {}, guessed};
+  return is_worth_guessing(step, input) ? guess_from(next_history_slot(kind), input)
+                                        : GradientGuess();
+}
+
+GradientGuess GradientGuess::make_in_turn(const Step& step, const at::Tensor& input, size_t kind) {
+  if (!is_worth_guessing(step, input)) return {};
+  const int slot = next_history_slot(kind);
+  if (!followed_at_once[slot] || turn_is_taken.exchange(true)) return {{.history_slot = slot}};
+  std::shared_ptr<void> turn(nullptr, [](void*) { turn_is_taken = false; });
+  GradientGuess guess = guess_from(slot, input);
+  guess.turn = std::move(turn);
+  return guess;
 }
 
 EarlyWork GradientGuess::as_early_work() const {
-  return for_kernel ? EarlyWork{{gradient, guessed}, for_kernel.history_slot} : EarlyWork();
+  return {.tensors = for_kernel ? Tensors{gradient, guessed} : Tensors(),
+          .history_slot = for_kernel.history_slot,
+          .turn = turn};
+}
+
+void note_backward_in_turn(const EarlyWork& early) {
+  if (early.history_slot >= 0) followed_at_once[early.history_slot] = follows_at_once();
 }
 
 GradientGuess GradientGuess::take(const Step& step, const EarlyWork& early, size_t kind) {

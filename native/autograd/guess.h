@@ -13,18 +13,28 @@ namespace flashloss::autograd {
 int next_history_slot(size_t kind);
 void note_backward_of(size_t kind);
 
+bool is_worth_guessing(const Step& step, const at::Tensor& input);
+
 struct GradientGuess {
-  core::Guess for_kernel;  // empty if there is no guess
-  at::Tensor gradient;     // where the kernel writes it, or has written it
-  at::Tensor guessed;      // holds the core::GuessedUpstream
+  core::Guess for_kernel{.history_slot = -1};  // false if there is no guess
+  at::Tensor gradient;                         // where the kernel writes it, or has written it
+  at::Tensor guessed;                          // holds the core::GuessedUpstream
+  std::shared_ptr<void> turn;
 
   // For a forward that could write the gradient of `input`. The caller fills in `gradient`.
   static GradientGuess make(const Step& step, const at::Tensor& input, size_t kind);
+
+  // Likewise where stock would hold no buffer. So that the peak stays stock's, one such gradient
+  // waits at a time, and only for a loss whose last backward followed at once.
+  static GradientGuess make_in_turn(const Step& step, const at::Tensor& input, size_t kind);
 
   EarlyWork as_early_work() const;
 
   // For the backward, which then owns the gradient's memory.
   static GradientGuess take(const Step& step, const EarlyWork& early, size_t kind);
 };
+
+// For the backward of a forward that called make_in_turn().
+void note_backward_in_turn(const EarlyWork& early);
 
 }  // namespace flashloss::autograd

@@ -35,8 +35,9 @@ struct Step {
 // A backward must be right without it.
 struct EarlyWork {
   Tensors tensors;
-  int history_slot = -1;  // where the guess came from, if there was one
-  int64_t kind = 0;       // for a loss that has several
+  int history_slot = -1;       // where the guess came from, if there was one
+  int64_t kind = 0;            // for a loss that has several
+  std::shared_ptr<void> turn;  // see GradientGuess::make_in_turn
 };
 
 // Collects a loss's members. Those that are not tensors it can also save or restore.
@@ -54,6 +55,10 @@ struct Members {
   void operator()(const char* name, Member& member) {
     if constexpr (std::is_same_v<Member, at::Tensor>) {
       tensors.push_back({name, &member});
+    } else if constexpr (std::is_enum_v<Member> && !std::is_same_v<Member, at::ScalarType>) {
+      int64_t number = int64_t(member);
+      (*this)(name, number);
+      member = Member(number);
     } else if (save_to) {
       save_to->emplace_back(member);
     } else if (restore_from) {
@@ -124,6 +129,10 @@ class LossOf : public Loss {
 
 // The loss's outputs, with whatever derivatives its arguments call for.
 Tensors differentiate(Loss&& loss);
+
+// Makes `values`, which no one else holds, pass its gradient on to `original`. A loss that saves it
+// in that tensor's place neither keeps the original alive nor notices a write to it.
+at::Tensor stand_in(const at::Tensor& original, at::Tensor values);
 
 // The longest dimension of `sizes`, counted from the end; 0 if there is none.
 int64_t longest_dim(at::IntArrayRef sizes);

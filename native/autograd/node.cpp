@@ -26,7 +26,7 @@ bool is_transformed(const at::Tensor& gradient) {
 }
 
 // The start of the saved tuple, which goes on with the loss's members that are not tensors.
-enum SavedValue { kFactory, kSavesCarrier, kEarlyKind, kDefinedMembers, kFirstMember };
+enum SavedValue { kFactory, kSavesRecord, kEarlyKind, kDefinedMembers, kFirstMember };
 
 // Tensors go through autograd's own saving, so hooks see them. The rest is a tuple, since compiled
 // autograd must be able to hash it.
@@ -35,10 +35,11 @@ void save(AutogradContext& context, Loss& loss, const Step& step) {
   // backward can take it away.
   const EarlyWork traced_early = step.eager ? EarlyWork() : std::exchange(loss.early, {});
   const bool saves_carrier = step.eager && under_hooks() && !loss.saves_as_stock();
+  const bool saves_lease = !saves_carrier && !loss.early.tensors.empty();
   std::vector<c10::IValue> values;
   values.reserve(32);
-  values.insert(values.end(),
-                {reinterpret_cast<int64_t>(loss.factory()), saves_carrier, traced_early.kind, 0});
+  values.insert(values.end(), {reinterpret_cast<int64_t>(loss.factory()),
+                               saves_carrier || saves_lease, traced_early.kind, 0});
   Members members{.save_to = &values};
   loss.visit(members);
   const c10::Device device = step.eager ? loss.inputs()[0]->device() : at::kCPU;
@@ -49,6 +50,7 @@ void save(AutogradContext& context, Loss& loss, const Step& step) {
   // First, so that checkpointing notices if the switch flips before it recomputes: it matches saved
   // tensors by their order and shape alone.
   if (saves_carrier) tensors.push_back(carrier);
+  if (saves_lease) tensors.push_back(ForwardRecord::lease(carrier));
   // Most are undefined, and even those are slow to save.
   std::bitset<63> defined;
   for (size_t place = 0; place < members.tensors.size(); ++place) {
@@ -82,7 +84,7 @@ Restored restore(AutogradContext& context) {
   restored.loss->visit(restored.members);
 
   auto next = tensors.begin();
-  if (values[kSavesCarrier].toBool() && ForwardRecord::in(*next++)) restored.carrier = tensors[0];
+  if (values[kSavesRecord].toBool() && ForwardRecord::in(*next++)) restored.carrier = tensors[0];
   const std::bitset<63> defined(values[kDefinedMembers].toInt());
   for (size_t place = 0; place < restored.members.tensors.size(); ++place) {
     if (defined[place]) *restored.members.tensors[place].tensor = std::move(*next++);
@@ -157,6 +159,12 @@ bool Step::claim_early_work() const { return record && record->claim_early_work(
 
 bool Step::claim_to_overwrite(const at::Tensor& saved) const {
   return record && !is_retained() && record->claim_to_overwrite(saved);
+}
+
+at::Tensor stand_in(const at::Tensor& original, at::Tensor values) {
+  namespace impl = torch::autograd::impl;
+  if (needs_gradient(original)) impl::set_gradient_edge(values, impl::gradient_edge(original));
+  return values;
 }
 
 Tensors differentiate(Loss&& loss) {

@@ -50,14 +50,14 @@ Tensor pointwise_formula(const PointwiseProblem& problem) {
 
 struct Pointwise : LossOf<Pointwise> {
   PointwiseProblem problem;
-  at::ScalarType dtype = at::kFloat;
-  ops::LossLayout layout = ops::LossLayout::kDirect;
+  ops::PointwiseFormat format;
   bool stock_saves_arguments = true;
   double share_of_mean = 1;  // that a part has
-  // If so, the forward reads `arguments`, and writes a positive multiple of their difference's
-  // signs into problem.input, whose target is 0. L1's gradient is the same for that problem.
+  // What the forward reads, if the problem's tensors only stand in for these.
+  std::optional<PointwiseProblem> arguments;
+  // If so, the forward writes a positive multiple of the difference's signs into problem.input,
+  // whose target is 0. L1's gradient is the same for that problem.
   bool holds_signs = false;
-  PointwiseProblem arguments;
 
   // The tensors are in stock's order.
   void visit(Members& members) override {
@@ -70,7 +70,9 @@ struct Pointwise : LossOf<Pointwise> {
     members("first_option", problem.first_option);
     members("second_option", problem.second_option);
     members("reduction", problem.reduction);
-    members("dtype", dtype);
+    members("dtype", format.dtype);
+    members("layout", format.loss);
+    members("gradient's layout", format.gradient);
     members("holds_signs", holds_signs);
   }
 
@@ -81,33 +83,40 @@ struct Pointwise : LossOf<Pointwise> {
   Tensors forward(const Step& step) override {
     if (!step.eager) return {dispatch::_pointwise_forward(problem)};
     GradientGuess guess;
-    if (can_guess(step)) guess = GradientGuess::make(step, problem.input, kind());
-    if (guess.for_kernel && !holds_signs) guess.gradient = at::empty_like(problem.input);
-    early = guess.as_early_work();
-    if (holds_signs) {
-      return {ops::pointwise_forward(arguments, {dtype, layout},
-                                     {guess.for_kernel, problem.input, true})};
+    if (can_guess(step)) {
+      const auto make = takes_turns() ? GradientGuess::make_in_turn : GradientGuess::make;
+      guess = make(step, problem.input, kind());
     }
-    return {ops::pointwise_forward(problem, {dtype, layout}, {guess.for_kernel, guess.gradient})};
+    const PointwiseProblem& given = arguments ? *arguments : problem;
+    if (guess.for_kernel && !holds_signs) {
+      guess.gradient = ops::new_pointwise_gradient(given, format, given.input.scalar_type());
+    }
+    early = guess.as_early_work();
+    const Tensor& written = holds_signs ? problem.input : guess.gradient;
+    return {ops::pointwise_forward(given, format, {guess.for_kernel, written, holds_signs})};
   }
 
   Tensors backward(const Step& step, const Tensors& upstream) override {
     const std::array<bool, 2> needed = {step.needed[0], step.needed[1]};
-    GradientGuess guess = step.eager ? GradientGuess::take(step, early, kind()) : GradientGuess();
+    if (!step.eager) {
+      const auto [input, target] = dispatch::_pointwise_backward(upstream[0], needed, problem);
+      if (format.gradient != ops::Layout::kContiguous) return {input, target};
+      return {input.contiguous(), target.contiguous()};
+    }
+    if (takes_turns()) note_backward_in_turn(early);
+    GradientGuess guess = GradientGuess::take(step, early, kind());
     if (guess.for_kernel && holds_signs) {
       if (!step.claim_to_overwrite(problem.input)) guess = {};
       guess.gradient = problem.input.detach();
     }
-    const auto [input, target] = step.eager
-                                     ? ops::pointwise_backward(upstream[0], needed, problem,
-                                                               {guess.for_kernel, guess.gradient})
-                                     : dispatch::_pointwise_backward(upstream[0], needed, problem);
+    const auto [input, target] = ops::pointwise_backward(upstream[0], needed, problem, format,
+                                                         {guess.for_kernel, guess.gradient});
     return {input, target};
   }
 
   Tensors formula() const override {
     const Tensor loss = pointwise_formula(problem);
-    return {(share_of_mean == 1 ? loss : loss * share_of_mean).to(dtype)};
+    return {(share_of_mean == 1 ? loss : loss * share_of_mean).to(format.dtype)};
   }
 
   int64_t count_parts() const override {
@@ -130,6 +139,9 @@ struct Pointwise : LossOf<Pointwise> {
     return step.needed[0] && !step.needed[1] && problem.reduction != "none" &&
            !at::SavedTensorDefaultHooks::get_hooks();
   }
+
+  // Whether an early gradient would be a buffer that stock, whose place we take, does not have.
+  bool takes_turns() const { return format.gradient != ops::Layout::kDirect && !holds_signs; }
 
   size_t kind() const {
     return c10::get_hash(problem.loss, int(problem.input.scalar_type()),
@@ -166,13 +178,12 @@ Tensor sum_of_weights(const Tensor& weight, const at::TensorOptions& options) {
                          .reduction = "sum"});
 }
 
-// A tensor that passes its gradient on to `original`, but holds `values`, and has a version of its
-// own.
-Tensor stand_in(const Tensor& original, const Tensor& values) {
-  if (!needs_gradient(original)) return values;
-  const Tensor alias = at::_unsafe_view(original, original.sizes());
-  alias.set_data(values);
-  return alias;
+// Something of the input's shape and dtype that takes no memory.
+Tensor placeholder_for(const Tensor& input, const Tensor& target) {
+  // The quick kernels need an input that has neighbours in memory.
+  const bool target_serves = target.dtype() == input.dtype() && target.device() == input.device() &&
+                             !target.is_inference();
+  return (target_serves ? target : input.new_zeros({})).expand(input.sizes()).variable_data();
 }
 
 // Frees the backward from the arguments that stock's does not read.
@@ -182,17 +193,16 @@ void save_no_more_than(core::StockSaves saves, Pointwise& loss) {
   const bool learns_target = needs_gradient(target);
   loss.stock_saves_arguments = saves == Saves::kArguments;
   if (loss.stock_saves_arguments || !(needs_gradient(input) || learns_target)) return;
+  if (saves == Saves::kNeither) target = target.clone();
+  const PointwiseProblem& given = loss.arguments.emplace(loss.problem);
   if (saves == Saves::kSignsOfDifference) {
     loss.holds_signs = true;
-    loss.arguments = loss.problem;
-    input = stand_in(input, at::empty_like(input));
-    target = learns_target ? stand_in(target, target.new_zeros({}).expand(target.sizes()))
-                           : at::scalar_tensor(0, input.scalar_type());
-    return;
-  }
-  if (saves == Saves::kNeither) target = target.clone();
-  if (!learns_target) {
-    input = stand_in(input, input);  // its own gradient does not depend on its values
+    input = stand_in(input, ops::new_pointwise_gradient(given, loss.format, input.scalar_type()));
+    target = learns_target
+                 ? stand_in(target, target.new_zeros({}).expand(target.sizes()).variable_data())
+                 : at::scalar_tensor(0, input.scalar_type());
+  } else if (!learns_target) {
+    input = stand_in(input, placeholder_for(input, target));  // its gradient has no use for it
   } else if (saves == Saves::kNeither) {
     input = input.clone();
   }
@@ -201,7 +211,7 @@ void save_no_more_than(core::StockSaves saves, Pointwise& loss) {
 }  // namespace
 
 Tensor pointwise_loss(const PointwiseProblem& problem,
-                      std::optional<ops::LossFormat> stock_format) {
+                      std::optional<ops::PointwiseFormat> stock_format) {
   ops::check_float("input", problem.input);
   const ops::PointwiseRules rules = ops::pointwise_rules(problem);
   Pointwise loss;
@@ -218,11 +228,8 @@ Tensor pointwise_loss(const PointwiseProblem& problem,
   }
   const bool is_batch_mean = rules.has_batch_mean && problem.reduction == "batchmean";
   if (is_batch_mean) own.reduction = "sum";
-  loss.dtype = stock_format ? stock_format->dtype : ops::direct_loss_type(own);
-  if (stock_format) {
-    loss.layout = stock_format->layout;
-    save_no_more_than(rules.stock_saves, loss);
-  }
+  loss.format = stock_format ? *stock_format : ops::PointwiseFormat{ops::direct_loss_type(own)};
+  if (stock_format) save_no_more_than(rules.stock_saves, loss);
 
   const Tensor result = differentiate(std::move(loss))[0];
   return is_batch_mean && problem.input.dim() > 0 ? result / problem.input.sym_size(0) : result;

@@ -7,14 +7,13 @@
 namespace flashloss::cpu::CPU_CAPABILITY {
 
 void plan_gradient(const core::PlanCall& call) {
-  if (call.kept_weight) {
-    *call.kept_weight =
-        parallel_sum_of_terms(call.samples, [&](int64_t sample) { return call.weight_of(sample); });
-  }
+  const core::KeptWeights kept =
+      parallel_sum_of_terms(call.reads_targets() ? call.samples : 0,
+                            [&](int64_t sample) { return call.weight_of(sample); });
   with_history(call.guess, [&](const core::Guess& guess, core::UpstreamHistory* history) {
     core::PlanCall own = call;
     own.guess = guess;
-    own.make_guess(history);
+    own.finish(kept, history);
   });
 }
 

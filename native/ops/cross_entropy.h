@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/cross_entropy_call.h"
+#include "core/plan.h"
 #include "ops/checks.h"
 
 namespace flashloss::ops {
@@ -35,6 +36,7 @@ struct CrossEntropyRequest {
   at::Tensor gradient_buffer;      // where to write it, which may be the input
   RowUpstream upstream;            // with none of these, the loss's is 1
   core::Guess guess;
+  core::Holding holding;
 
   at::Tensor known_lse;
   at::Tensor known_divisor;

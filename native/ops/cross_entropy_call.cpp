@@ -44,7 +44,8 @@ CallBuilder::CallBuilder(const CrossEntropyProblem& problem, const CrossEntropyS
                          const CrossEntropyRequest& request, const CrossEntropyResult& result,
                          const Shard& shard)
     : binding_(problem.input.device()),
-      classes_(shard.total_classes.value_or(problem.input.size(shape.class_dim))) {
+      classes_(shard.total_classes.value_or(problem.input.size(shape.class_dim))),
+      holding_(request.holding) {
   bind_rows_and_targets(problem, shape, request, result);
   bind_options(problem, shape, request);
   bind_summaries(shard, problem.input);
@@ -59,7 +60,7 @@ void CallBuilder::run() {
   const core::Dtype real =
       call_.logits.dtype == core::Dtype::kDouble ? core::Dtype::kDouble : core::Dtype::kFloat;
   plan_gradient(binding_, call_, call_.written || call_.target_gradient || call_.scaling_gradients,
-                {const_cast<void*>(call_.class_weight), real});
+                {const_cast<void*>(call_.class_weight), real}, holding_);
   kernels::cross_entropy(binding_.device(), call_);
 }
 

@@ -36,6 +36,7 @@ class CallBuilder {
 
   Binding binding_;
   const int64_t classes_;  // of all shards
+  const core::Holding holding_;
   core::CrossEntropyCall call_;
 };
 

@@ -81,23 +81,34 @@ void run(core::PointwiseCall& call, const PointwiseProblem& problem, const at::T
   kernels::pointwise(device, call);
 }
 
-at::Tensor new_losses(const PointwiseProblem& problem, LossFormat format) {
-  const at::Tensor &input = problem.input, &target = problem.target;
-  if (format.layout == LossLayout::kDirect || (input.is_contiguous() && target.is_contiguous())) {
-    const bool like_target = target.sym_sizes() == input.sym_sizes() && input.dim() > 1 &&
-                             target.is_contiguous_or_false();
-    return at::empty_like(like_target ? target : input, format.dtype);
+// What an aten operator would allocate for these operands, of which any may be undefined.
+at::Tensor new_result_of(std::initializer_list<at::Tensor> operands, const at::Tensor& input,
+                         at::ScalarType dtype) {
+  const auto is_contiguous = [](const at::Tensor& x) { return !x.defined() || x.is_contiguous(); };
+  if (std::ranges::all_of(operands, is_contiguous)) {
+    return at::empty(input.sizes(), input.options().dtype(dtype));
   }
-  const bool input_leads = format.layout == LossLayout::kInput;
-  return at::TensorIteratorConfig()
-      .check_all_same_dtype(false)
+  const at::AutoDispatchBelowADInplaceOrView no_graph;
+  at::TensorIteratorConfig config;
+  config.check_all_same_dtype(false)
       .check_all_same_device(false)
-      .declare_static_dtype_and_device(format.dtype, input.device())
-      .add_owned_output({})
-      .add_const_input(input_leads ? input : target)
-      .add_const_input(input_leads ? target : input)
-      .build()
-      .output();
+      .declare_static_dtype_and_device(dtype, input.device())
+      .add_owned_output({});
+  for (const at::Tensor& operand : operands) {
+    if (operand.defined() && operand.dim() > 0) {
+      config.add_owned_const_input(operand.expand(input.sizes()));
+    }
+  }
+  return config.build().output();
+}
+
+at::Tensor new_losses(const PointwiseProblem& problem, PointwiseFormat format) {
+  const at::Tensor &input = problem.input, &target = problem.target;
+  if (format.loss == Layout::kInput) return new_result_of({input, target}, input, format.dtype);
+  if (format.loss == Layout::kTarget) return new_result_of({target, input}, input, format.dtype);
+  const bool like_target =
+      target.sym_sizes() == input.sym_sizes() && input.dim() > 1 && target.is_contiguous_or_false();
+  return at::empty_like(like_target ? target : input, format.dtype);
 }
 
 }  // namespace
@@ -150,7 +161,29 @@ at::ScalarType direct_loss_type(const PointwiseProblem& problem) {
   return is_promoted ? at::kDouble : real_type(problem.input);
 }
 
-at::Tensor pointwise_forward(const PointwiseProblem& problem, LossFormat format,
+at::Tensor new_pointwise_gradient(const PointwiseProblem& problem, PointwiseFormat format,
+                                  at::ScalarType dtype, const at::Tensor& upstream) {
+  const at::Tensor &input = problem.input, &target = problem.target;
+  switch (format.gradient) {
+    case Layout::kDirect:
+      return at::empty_like(input, dtype);
+    case Layout::kInput:
+      return new_result_of({input, target}, input, dtype);
+    case Layout::kTarget:
+      return new_result_of({problem.pos_weight, target, input}, input, dtype);
+    case Layout::kUpstreamAlone:
+      return new_result_of({upstream}, input, dtype);
+    case Layout::kUpstream:
+      if (problem.reduction == "mean") break;  // stock divides the upstream into a new tensor
+      return format.loss == Layout::kInput ? new_result_of({upstream, input, target}, input, dtype)
+                                           : new_result_of({upstream, target}, input, dtype);
+    case Layout::kContiguous:
+      break;
+  }
+  return new_result_of({}, input, dtype);
+}
+
+at::Tensor pointwise_forward(const PointwiseProblem& problem, PointwiseFormat format,
                              const GuessedGradient& guessed) {
   core::PointwiseCall call = checked_call(problem, guessed.guess);
   const at::Tensor& input = problem.input;
@@ -173,15 +206,19 @@ at::Tensor pointwise_forward(const PointwiseProblem& problem, LossFormat format,
 std::tuple<at::Tensor, at::Tensor> pointwise_backward(const at::Tensor& grad_output,
                                                       std::array<bool, 2> needed,
                                                       const PointwiseProblem& problem,
+                                                      PointwiseFormat format,
                                                       const GuessedGradient& guessed) {
   core::PointwiseCall call = checked_call(problem, guessed.guess);
   const at::Tensor &input = problem.input, &target = problem.target;
   at::Tensor grad_input, grad_target;
-  if (needed[0]) grad_input = guessed.guess ? guessed.buffer : at::empty_like(input);
+  const auto new_gradient = [&](at::ScalarType dtype) {
+    return new_pointwise_gradient(problem, format, dtype, grad_output);
+  };
+  if (needed[0]) grad_input = guessed.guess ? guessed.buffer : new_gradient(input.scalar_type());
   if (needed[1]) {
     // A broadcast target's gradient is summed before it is rounded.
     const bool summed = target.sym_sizes() != input.sym_sizes();
-    grad_target = at::empty_like(input, summed ? real_type(target) : target.scalar_type());
+    grad_target = new_gradient(summed ? real_type(target) : target.scalar_type());
   }
   if (!input.is_meta()) {
     run(call, problem, grad_output,
@@ -198,7 +235,7 @@ at::Tensor traced_pointwise_forward(const PointwiseProblem& problem) {
 std::tuple<at::Tensor, at::Tensor> traced_pointwise_backward(const at::Tensor& grad_output,
                                                              std::array<bool, 2> needed,
                                                              const PointwiseProblem& problem) {
-  const auto [grad_input, grad_target] = pointwise_backward(grad_output, needed, problem);
+  const auto [grad_input, grad_target] = pointwise_backward(grad_output, needed, problem, {});
   return all_defined(problem.input, grad_input, grad_target);
 }
 

@@ -37,22 +37,34 @@ struct GuessedGradient {
   bool keeps_signs = false;
 };
 
-// The memory order of an unreduced loss. Stock's follows one argument, and where that is broadcast
-// the other. A direct call's is contiguous if either of them is.
-enum class LossLayout { kDirect, kInput, kTarget };
-
-struct LossFormat {
-  at::ScalarType dtype;
-  LossLayout layout = LossLayout::kDirect;
+// The memory order of a result. Where the tensor that it follows is broadcast, the next one
+// decides.
+enum class Layout {
+  kDirect,  // a direct call's: the input's, but a loss is contiguous if the target is
+  kContiguous,
+  kInput,          // then the target
+  kTarget,         // after any pos_weight, for a gradient; then the input
+  kUpstream,       // then as the unreduced loss
+  kUpstreamAlone,  // and contiguous where that is broadcast
 };
 
-at::Tensor pointwise_forward(const PointwiseProblem& problem, LossFormat format,
+struct PointwiseFormat {
+  at::ScalarType dtype = at::kFloat;  // of the loss
+  Layout loss = Layout::kDirect, gradient = Layout::kDirect;
+};
+
+// Room for a gradient. A reduced loss needs no `upstream` for that.
+at::Tensor new_pointwise_gradient(const PointwiseProblem& problem, PointwiseFormat format,
+                                  at::ScalarType dtype, const at::Tensor& upstream = {});
+
+at::Tensor pointwise_forward(const PointwiseProblem& problem, PointwiseFormat format,
                              const GuessedGradient& guessed = {});
 
 // The gradients of the input and the target. One that is not needed is undefined.
 std::tuple<at::Tensor, at::Tensor> pointwise_backward(const at::Tensor& grad_output,
                                                       std::array<bool, 2> needed,
                                                       const PointwiseProblem& problem,
+                                                      PointwiseFormat format,
                                                       const GuessedGradient& guessed = {});
 
 }  // namespace flashloss::ops

@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include "core/plan.h"
 #include "generated/DeviceKernels.h"
 
 namespace flashloss::ops {
@@ -35,22 +34,25 @@ void bind_reduction(Binding& binding, core::RowCall& call, const LossOptions& op
 }
 
 void plan_gradient(Binding& binding, core::RowCall& call, bool has_gradient,
-                   const core::Values& class_weight) {
+                   const core::Values& class_weight, const core::Holding& holding) {
   const bool weighs = has_gradient && call.divisor.is_kept_weight;
   const bool guesses = call.guess.role == core::Guess::Role::kMake;
   if (!weighs && !guesses) return;
   core::PlanCall plan{.samples = call.samples.count,
                       .targets = call.targets,
                       .class_weight = class_weight,
-                      .guess = call.guess};
+                      .guess = call.guess,
+                      .holding = holding,
+                      .divisor = call.divisor};
   if (weighs) {
-    const at::Tensor& total =
-        binding.hold(at::empty({}, at::device(binding.device()).dtype(at::kDouble)));
-    plan.kept_weight = total.mutable_data_ptr<double>();
-    call.divisor = {.stored = output_values(total)};
+    plan.kept_weight =
+        holding ? &holding.held_for->divisor
+                : binding.hold(at::empty({}, at::device(binding.device()).dtype(at::kDouble)))
+                      .mutable_data_ptr<double>();
+    call.divisor = {.stored = {plan.kept_weight, core::Dtype::kDouble}};
   }
   kernels::plan_gradient(binding.device(), plan);
-  if (guesses) call.grad_loss = {&call.guess.guessed->value, core::Dtype::kDouble};
+  if (guesses) call.grad_loss = {&call.guess.guessed->value, core::Dtype::kDouble, 0};
 }
 
 }  // namespace flashloss::ops

@@ -1,6 +1,7 @@
 // The part of a kernel call that all losses over rows fill in alike.
 #pragma once
 
+#include "core/plan.h"
 #include "core/row_call.h"
 #include "core/scaling.h"
 #include "ops/binding.h"
@@ -22,6 +23,6 @@ void bind_reduction(Binding& binding, core::RowCall& call, const LossOptions& op
 
 // Runs what must precede a gradient: the count of a mean's targets, and the making of a guess.
 void plan_gradient(Binding& binding, core::RowCall& call, bool has_gradient,
-                   const core::Values& class_weight = {});
+                   const core::Values& class_weight = {}, const core::Holding& holding = {});
 
 }  // namespace flashloss::ops

@@ -69,12 +69,12 @@ const char* refuse_cross_entropy(const Tensor& self, const Tensor& target,
                     label_smoothing >= 0 && label_smoothing <= 1 ? nullptr : kInvalidOption})) {
     return reason;
   }
+  if (autograd::needs_gradient(weight)) return kWeightRequiresGrad;
   if (self.sizes() == target.sizes()) {
     if (!ops::is_float(target.scalar_type())) return kDtype;
     if (ignore_index >= 0) return kInvalidOption;
     return target.device() != self.device() ? kMixedDevices : nullptr;
   }
-  if (autograd::needs_gradient(weight)) return kWeightRequiresGrad;
   if (weight.defined() && after_autocast(weight) != after_autocast(self)) return kDtype;
   if (label_smoothing > 0 && target.dim() == self.dim()) return kShape;
   return refuse_index_target(self, target);
@@ -91,11 +91,10 @@ Tensor cross_entropy(const Tensor& self, const Tensor& target,
   }
   const LossOptions options{ignore_index.expect_int(), reduction_name(reduction), label_smoothing};
   // Stock saves smoothed probabilities, not the caller's, who may therefore reuse those at once.
-  const bool copies_target =
-      target.is_floating_point() && label_smoothing > 0 && autograd::needs_gradient(self);
-  return autograd::cross_entropy_as({dtype == at::kDouble ? self.to(dtype) : self,
-                                     copies_target ? target.clone() : target, weight, options},
-                                    dtype);
+  const bool copies_target = target.is_floating_point() && label_smoothing > 0 &&
+                             (autograd::needs_gradient(self) || autograd::needs_gradient(target));
+  return autograd::cross_entropy_like_stock(
+      {self, copies_target ? target.clone() : target, weight, options}, dtype);
 }
 
 const char* refuse_nll_forward(const Tensor& self, const Tensor& target,

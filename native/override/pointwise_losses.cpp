@@ -5,7 +5,6 @@
 #include "autograd/pointwise.h"
 #include "autograd/tensor_kinds.h"
 #include "core/pointwise_call.h"
-#include "ops/pointwise.h"
 
 namespace flashloss::override {
 namespace {
@@ -56,6 +55,13 @@ at::ScalarType stock_dtype(const AtenPointwiseCall& call) {
   return (call.dtype == StockDtype::input ? call.self : call.target).scalar_type();
 }
 
+// With these two arguments stock takes another formula, whose first operand is another.
+ops::Layout stock_gradient_layout(const AtenPointwiseCall& call) {
+  if (or_undefined(call.pos_weight).defined()) return ops::Layout::kTarget;
+  const bool negates_upstream = std::string_view(call.loss) == "kl_div" && !call.options[0];
+  return negates_upstream ? ops::Layout::kUpstreamAlone : call.gradient_layout;
+}
+
 }  // namespace
 
 const char* refuse_pointwise(const AtenPointwiseCall& call) {
@@ -79,12 +85,9 @@ Tensor serve_pointwise(const AtenPointwiseCall& call) {
                                  .reduction = reduction_name(call.reduction),
                                  .first_option = call.options[0],
                                  .second_option = call.options[1]};
-  if (call.grad_output.defined()) {
-    return std::get<0>(ops::pointwise_backward(call.grad_output, {true, false}, problem));
-  }
-  const auto layout =
-      call.layout == StockLayout::input ? ops::LossLayout::kInput : ops::LossLayout::kTarget;
-  return autograd::pointwise_loss(problem, ops::LossFormat{stock_dtype(call), layout});
+  const ops::PointwiseFormat format{stock_dtype(call), call.layout, stock_gradient_layout(call)};
+  if (!call.grad_output.defined()) return autograd::pointwise_loss(problem, format);
+  return std::get<0>(ops::pointwise_backward(call.grad_output, {true, false}, problem, format));
 }
 
 }  // namespace flashloss::override

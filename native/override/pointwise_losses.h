@@ -2,20 +2,20 @@
 // operator's arguments for them, and adds what the loss's YAML entry says of stock.
 #pragma once
 
+#include "ops/pointwise.h"
 #include "override/refusals.h"
 
 namespace flashloss::override {
 
-// Spelt as in codegen.yaml: the targets that stock takes, and the dtype and layout of its loss.
+// Spelt as in codegen.yaml: the targets that stock takes, and the dtype of its loss.
 enum class StockTargets { like_input, floating, numbers, numbers_or_bool };
 enum class StockDtype { input, target, promoted };
-enum class StockLayout { input, target };
 
 struct AtenPointwiseCall {
   const char* loss;
   StockTargets targets;
   StockDtype dtype;
-  StockLayout layout;
+  ops::Layout layout, gradient_layout;
 
   Tensor grad_output;  // of a backward operator
   Tensor self, target;

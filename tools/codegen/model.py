@@ -49,6 +49,7 @@ class StockPointwise:
     targets: str
     dtype: str
     layout: str
+    gradient_layout: str
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,8 @@ def _pointwise_adapter(schema: FunctionSchema, stock: StockPointwise) -> Iterato
         f'.loss = "{stock.loss.operator.name}"',
         f".targets = override::StockTargets::{stock.targets}",
         f".dtype = override::StockDtype::{stock.dtype}",
-        f".layout = override::StockLayout::{stock.layout}",
+        f".layout = ops::Layout::k{stock.layout.title()}",
+        f".gradient_layout = ops::Layout::k{stock.gradient_layout.title()}",
         *(f".{name} = {name}" for name in _POINTWISE_MEMBERS if name in names),
         f".options = {{{options}}}",
     ]

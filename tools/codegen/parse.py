@@ -33,6 +33,7 @@ MAX_POINTWISE_OPTIONS = 2
 STOCK_TARGETS = ("like_input", "floating", "numbers", "numbers_or_bool")
 STOCK_DTYPES = ("input", "target", "promoted")
 STOCK_LAYOUTS = ("input", "target")
+STOCK_GRADIENT_LAYOUTS = (*STOCK_LAYOUTS, "contiguous", "upstream")
 _AT_BACKEND = {"Backend": "previous_kernel"}
 
 
@@ -146,13 +147,16 @@ def _add_pointwise(entry: Entry, manifest: Manifest) -> None:
 
 def _pointwise_overrides(loss: PointwiseLoss, entry: Entry) -> Iterator[Override]:
     """Replaces aten's operator of the loss's name, and optionally the operator of its backward."""
-    _require_known("key", entry, ("targets", "dtype", "layout", "out", "backward_out"))
+    keys = ("targets", "dtype", "layout", "gradient_layout", "out", "backward_out")
+    _require_known("key", entry, keys)
     _require_known("kind of targets", [entry["targets"]], STOCK_TARGETS)
     _require_known("dtype", [entry["dtype"]], STOCK_DTYPES)
     layout = entry.get("layout", "input")
     _require_known("layout", [layout], STOCK_LAYOUTS)
+    gradient_layout = entry.get("gradient_layout", "input")
+    _require_known("gradient layout", [gradient_layout], STOCK_GRADIENT_LAYOUTS)
     name = loss.operator.name
-    stock = StockPointwise(loss, entry["targets"], entry["dtype"], layout)
+    stock = StockPointwise(loss, entry["targets"], entry["dtype"], layout, gradient_layout)
 
     def override(schema: FunctionSchema, out: str | None, keys: dict[str, str]) -> Override:
         given = {argument.name for argument in schema.arguments.flat_all} - {"grad_output", "self"}

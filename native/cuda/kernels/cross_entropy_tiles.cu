@@ -10,6 +10,7 @@ namespace {
 
 enum class TileLayout {
   kRows,       // rows follow one another without gaps
+  kRowsAlone,  // likewise, but each thread writes its own row of the gradient
   kPlanes,     // each class is a plane in which samples are adjacent
   kScattered,  // anything else, or unaligned: each thread moves its own row
 };
@@ -21,11 +22,13 @@ TileLayout layout_of(const CrossEntropyCall& call) {
   const core::Rows &rows = call.logits, &gradient = call.written;
   const bool alike = !gradient || (gradient.class_stride == rows.class_stride &&
                                    std::ranges::equal(gradient.stride, rows.stride));
-  if (!alike || misalignment(rows.data) || misalignment(gradient.data))
-    return TileLayout::kScattered;
-  if (rows.class_stride == 1 && grid.dims == 1 && rows.stride[0] == call.classes) {
-    return TileLayout::kRows;
+  if (misalignment(rows.data) || misalignment(gradient.data)) return TileLayout::kScattered;
+  bool has_no_gaps = rows.class_stride == 1;
+  for (int64_t dim = 0, step = call.classes; dim < grid.dims; step *= grid.size[dim++]) {
+    has_no_gaps &= rows.stride[dim] == step;
   }
+  if (has_no_gaps) return alike ? TileLayout::kRows : TileLayout::kRowsAlone;
+  if (!alike) return TileLayout::kScattered;
   bool planes = rows.stride[0] == 1 && grid.size[0] % kSize == 0 && rows.class_stride % kSize == 0;
   for (int dim = 1; dim < grid.dims; ++dim) planes &= rows.stride[dim] % kSize == 0;
   return planes ? TileLayout::kPlanes : TileLayout::kScattered;
@@ -41,7 +44,7 @@ struct Tile {
   T* shared;
   int64_t first_row;
   int rows;
-  bool scattered;
+  bool scattered;  // by rows, this is said of the gradient alone
   // Of this thread's packs in every plane, for the logits and the gradient alike.
   int64_t plane_offset =
       kByRows || scattered ? 0 : call.logits.offset(call.samples, first_row + plane_sample());
@@ -56,22 +59,31 @@ struct Tile {
 
   __device__ __forceinline__ void load() const {
     for_each_piece(
-        call.logits, [](T* near, T* far) { __pipeline_memcpy_async(near, far, kPackBytes); },
+        call.logits, scattered && !kByRows,
+        [](T* near, T* far) { __pipeline_memcpy_async(near, far, kPackBytes); },
         [](T* near, T* far) { *near = *far; });
     __pipeline_commit();
   }
 
   __device__ __forceinline__ void store() const {
     for_each_piece(
-        call.written, [](T* near, T* far) { Pack<T>::load(near).stream(far); },
+        call.written, scattered, [](T* near, T* far) { Pack<T>::load(near).stream(far); },
         [](T* near, T* far) { *far = *near; });
   }
 
  private:
   template <class MovePack, class MoveElement>
-  __device__ __forceinline__ void for_each_piece(const core::Rows& tensor, MovePack move_pack,
+  __device__ __forceinline__ void for_each_piece(const core::Rows& tensor, bool by_own_row,
+                                                 MovePack move_pack,
                                                  MoveElement move_element) const {
-    if constexpr (kByRows) {
+    if (by_own_row) {
+      if (!has_row()) return;
+      T* const far = tensor.row<T>(call.samples, row());
+#pragma unroll 4
+      for (int c = 0; c < classes(); ++c) {
+        move_element(own() + c * kClassStride, far + c * tensor.class_stride);
+      }
+    } else if constexpr (kByRows) {
       T* const far = static_cast<T*>(tensor.data) + first_row * classes();
       const int count = rows * classes(), in_packs = count & -kSize;
 #pragma unroll 1
@@ -79,13 +91,6 @@ struct Tile {
         move_pack(shared + i, far + i);
       }
       if (const int i = in_packs + threadIdx.x; i < count) move_element(shared + i, far + i);
-    } else if (scattered) {
-      if (!has_row()) return;
-      T* const far = tensor.row<T>(call.samples, row());
-#pragma unroll 4
-      for (int c = 0; c < classes(); ++c) {
-        move_element(own() + c * kClassStride, far + c * tensor.class_stride);
-      }
     } else {
       const int sample = plane_sample();
       if (sample >= rows) return;
@@ -229,9 +234,12 @@ __global__ void __launch_bounds__(kTileRows, resident_tile_blocks(sizeof(T), kHe
     }
     __syncthreads();
     // No barrier follows: a thread loads the next tile into just the places that it stores from,
-    // unless that tile is a short last one.
+    // unless that tile is a short last one, or the two layouts differ.
     if (writes_gradient) tile.store();
-    if (first_row + int64_t(gridDim.x + 1) * kTileRows > call.samples.count) __syncthreads();
+    if ((kByRows && scattered) ||
+        first_row + int64_t(gridDim.x + 1) * kTileRows > call.samples.count) {
+      __syncthreads();
+    }
   }
   if (call.reduces_loss()) {
     grid_sum(totals, launch.scratch, [&](core::Totals sum) { call.store_reduced_loss(sum); });
@@ -256,13 +264,14 @@ auto kernel_for(const CrossEntropyCall& call, int held_classes) {
 void launch_tiles(const Launch& launch, const CrossEntropyCall& call, int held_classes) {
   core::visit_floating(call.logits.dtype, [&]<class T>(core::Type<T>) {
     const TileLayout layout = layout_of<T>(call);
-    const auto kernel = layout == TileLayout::kRows ? kernel_for<T, true>(call, held_classes)
-                                                    : kernel_for<T, false>(call, held_classes);
+    const bool by_rows = layout == TileLayout::kRows || layout == TileLayout::kRowsAlone;
+    const bool scattered = layout == TileLayout::kScattered || layout == TileLayout::kRowsAlone;
+    const auto kernel = by_rows ? kernel_for<T, true>(call, held_classes)
+                                : kernel_for<T, false>(call, held_classes);
     const size_t shared_bytes = kTileRows * call.classes * sizeof(T);
     const int grid = bounded_grid(launch, kernel, core::divide_up(call.samples.count, kTileRows), 1,
                                   kTileRows, shared_bytes);
-    kernel<<<grid, kTileRows, shared_bytes, launch.stream>>>(call, layout == TileLayout::kScattered,
-                                                             launch);
+    kernel<<<grid, kTileRows, shared_bytes, launch.stream>>>(call, scattered, launch);
   });
 }
 

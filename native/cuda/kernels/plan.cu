@@ -9,8 +9,8 @@ namespace {
 __device__ DeviceState device_state;
 
 __global__ void __launch_bounds__(kBlockThreads) plan(core::PlanCall call, Launch launch) {
-  const int64_t samples = call.kept_weight ? call.samples : 0;
-  double weight = 0;
+  const int64_t samples = call.reads_targets() ? call.samples : 0;
+  core::KeptWeights weights;
   if (call.targets.dtype == core::Dtype::kInt64 && !call.class_weight) {
     // The usual case loads with no branch between, and from the back, which leaves the first
     // targets in L2 for the kernel that follows.
@@ -23,22 +23,24 @@ __global__ void __launch_bounds__(kBlockThreads) plan(core::PlanCall call, Launc
       }
       int kept = 0;
       for (const int64_t value : batch) kept += call.targets.label_of(value).kept;
-      weight += kept;
+      weights.sum += kept;
     }
   } else {
     for (int64_t sample = grid_thread(); sample < samples; sample += grid_threads()) {
-      weight += call.weight_of(sample);
+      weights = weights + call.weight_of(sample);
     }
   }
-  grid_sum(weight, launch.scratch, [&](double sum) {
-    if (call.kept_weight) *call.kept_weight = sum;
-    call.make_guess(launch.histories);
-  });
+  grid_sum(weights, launch.scratch,
+           [&](core::KeptWeights all) { call.finish(all, launch.histories); });
+}
+
+int64_t blocks_for(const core::PlanCall& call) {
+  return call.reads_targets() ? call.samples / (kBlockThreads * kTargetsPerThread) : 0;
 }
 
 void launch_plan(const Launch& launch, const core::PlanCall& call) {
-  const int64_t blocks = call.kept_weight ? call.samples / (kBlockThreads * kTargetsPerThread) : 0;
-  plan<<<bounded_grid(launch, plan, blocks, 1), kBlockThreads, 0, launch.stream>>>(call, launch);
+  const int grid = bounded_grid(launch, plan, blocks_for(call), 1);
+  plan<<<grid, kBlockThreads, 0, launch.stream>>>(call, launch);
 }
 
 }  // namespace
@@ -56,7 +58,7 @@ bool has_code_for_clusters() {
 }
 
 void plan_gradient(const core::PlanCall& call) {
-  Launcher(call.kept_weight != nullptr)(launch_plan, call);
+  Launcher(blocks_for(call) > 1)(launch_plan, call);
 }
 
 }  // namespace flashloss::cuda
