@@ -136,8 +136,8 @@ class Form:
 
     @property
     def overwrites_what_it_saved(self):
-        is_l1 = (self.route, self.loss) == ("override", "l1_loss")
-        return is_l1 or "inplace_backward" in self.options
+        holds_gradient = self.route == "override" and self.loss in ("cross_entropy", "l1_loss")
+        return holds_gradient or "inplace_backward" in self.options
 
     def names(self, reduction):
         """Its tensor arguments."""
@@ -150,6 +150,8 @@ class Form:
 
     def stock_copies(self, name):
         """Whether stock saves a copy of this argument, so that its owner may reuse it."""
+        if (self.route, self.loss, name) == ("override", "cross_entropy", "input"):
+            return True
         if self.route == "override" and self.loss in ("l1_loss", "kl_div"):
             spares_input = name == "input" and self.targets != "learned"
             return spares_input or self.loss == "l1_loss" or "log_target" in self.options
@@ -159,8 +161,11 @@ class Form:
         )
         return name == "target" and (self.targets == "shifted" or smoothed)
 
-    def draw(self, rows, classes, dtype, reduction):
-        """Its tensors by name, on the CPU. `partial_lse` follows from the input, later."""
+    def draw(self, rows, classes, dtype, reduction, depth=0):
+        """Its tensors by name, on the CPU. `partial_lse` follows from the input, later.
+
+        The first sample's target class lies `depth` nats below where it was drawn.
+        """
         pixels = (SEQUENCE,) if self.targets == "shifted" else self.pixels
         tensors = {}
         if self.loss in (HEAD, TWO_HEADS):
@@ -169,6 +174,9 @@ class Form:
         else:
             x = normal((rows, classes, *pixels), dtype, "cpu", spread=1.5)
             target = labels_for(x)
+        if self.loss in (HEAD, "cross_entropy"):
+            sunk = tensors["linear_bias"] if self.loss == HEAD else x.movedim(1, 0)
+            sunk[target.flatten()[0]] -= depth
         if self.loss == TWO_HEADS:
             teacher = head(rows, classes, dtype, "cpu", hidden=16)
             tensors |= {"teacher_input": teacher[0], "teacher_weight": teacher[1]}
@@ -247,6 +255,8 @@ FORMS = {
         for route in ("override", "direct")
         for name, (loss, fields) in STOCK_FORMS.items()
     },
+    "override-ce-unweighted": Form("cross_entropy", "override", pixels=(2, 3), options=SMOOTHING),
+    "override-mse": Form("mse_loss", "override", targets="values", pixels=(2, 3)),
     "weighted-mse": Form("mse_loss", "direct", WEIGHT, "values"),
     "focal": Form("sigmoid_focal_loss", "direct", targets="values", options={"gamma": 1.5}),
     "options": Form("cross_entropy", "direct", FACTORS, options=EVERYTHING),

@@ -1,19 +1,36 @@
 """Peak memory on either device."""
 
 import itertools
+from typing import NamedTuple
 
+import torch
 from torch.profiler import ProfilerActivity, profile
 
 from comparison import peak_bytes
 
 
+class Footprint(NamedTuple):
+    """Bytes in tensors, beyond what was held before a call."""
+
+    peak: int
+    held: int  # after the call, while its result lives
+
+
+def footprint_on(device, function):
+    results = []
+    if device == "cuda":
+        before = torch.cuda.memory_allocated()
+        peak = peak_bytes(lambda: results.append(function()))
+        return Footprint(peak, torch.cuda.memory_allocated() - before)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        results.append(function())
+    events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    totals = [*itertools.accumulate((event.nbytes() for event in events), initial=0)]
+    return Footprint(max(totals), totals[-1])
+
+
 def peak_bytes_on(device, function):
     """The most memory in tensors that a warm call holds, beyond what was held before it."""
     function()
-    if device == "cuda":
-        return peak_bytes(function)
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-        function()
-    events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events))
+    return footprint_on(device, function).peak

@@ -7,10 +7,11 @@ import torch
 
 import flashloss
 from forms import ALL_FORMS, differentiable_outputs
+from problems import lay_out
 from routes import CALLS_UNTIL_HIT, one_pass
 from stock import fallbacks, fused_calls, upstream_for
 from surroundings import (
-    CHANGES,
+    ALL_CHANGES,
     RECOMPUTING,
     RELEASES,
     TOUCHES,
@@ -22,7 +23,8 @@ from surroundings import (
 
 # The sides that can run a program. The shielded one is stock with private copies of each loss's
 # arguments, plain upstream gradients and no failure, so it always runs and is always right.
-OURS, STOCK, SHIELDED = "ours", "stock", "shielded stock"
+# Those two are in float64. The rival is stock as the user would run it, for its costs.
+OURS, STOCK, SHIELDED, RIVAL = "ours", "stock", "shielded stock", "rival"
 
 
 class Brief:
@@ -49,6 +51,9 @@ class Term(Brief):
     autocasts: bool = False  # to bfloat16
     upstream: str = "plain"
     coefficient: float = 1.0
+    weight_scale: float = 1.0
+    depth: float = 0  # of a target class, in nats
+    layouts: tuple = ("contiguous", "contiguous")  # of the input and the target
     # The loss receives the program's own tensors if so, and otherwise results computed from them.
     takes_leaves: bool = False
     from_inference_mode: str | None = None  # an argument's name; needs `takes_leaves`
@@ -89,15 +94,22 @@ def fail(*_):
 class TermRun:
     """One term's tensors on one side."""
 
+    watches_strides = False
+
     def __init__(self, term, dtype, side, device):
         self.term, self.side, self.form = term, side, ALL_FORMS[term.form]
-        drawn = self.form.draw(term.rows, term.classes, dtype, term.reduction)
+        drawn = self.form.draw(term.rows, term.classes, dtype, term.reduction, term.depth)
+        if "weight" in drawn:
+            drawn["weight"] *= term.weight_scale
+        for name, layout in zip(("input", "target"), term.layouts, strict=True):
+            drawn[name] = lay_out(drawn[name], layout)
         self.sources = {name: self.place(name, tensor, device) for name, tensor in drawn.items()}
         self.leaves = [tensor for tensor in self.sources.values() if tensor.requires_grad]
         self.awaiting_change = None
+        self.gradient_strides = []  # as the input receives them, before a leaf would copy
 
     def place(self, name, tensor, device):
-        wide = self.side != OURS and tensor.is_floating_point()
+        wide = self.side in (STOCK, SHIELDED) and tensor.is_floating_point()
         with torch.inference_mode(name == self.term.from_inference_mode and self.side != SHIELDED):
             tensor = tensor.to(device, torch.float64 if wide else None, True, copy=True)
         needs_gradient = self.form.is_differentiable(name) and name not in self.term.frozen
@@ -118,6 +130,9 @@ class TermRun:
             tensors["input"] = touched * 1 if term.change else touched
         if "partial_lse" in self.form.optional:
             tensors["partial_lse"] = tensors["input"].detach().double().logsumexp(1, keepdim=True)
+        if tensors["input"].grad_fn and self.watches_strides:
+            seen = self.gradient_strides
+            tensors["input"].register_hook(lambda gradient: seen.append(gradient.stride()))
         device = tensors["input"].device.type
         with torch.autocast(device, torch.bfloat16, term.autocasts, cache_enabled=False):
             outputs = self.loss(tensors) + (self.loss(tensors) if term.twice else ())
@@ -147,7 +162,7 @@ class TermRun:
         if self.side == OURS or self.term.change in WRITES:  # stock may crash on the others
             context = torch.inference_mode() if tensor.is_inference() else contextlib.nullcontext()
             with context, torch.set_grad_enabled(torch.is_grad_enabled() and not tensor.is_leaf):
-                CHANGES[self.term.change](tensor)
+                ALL_CHANGES[self.term.change](tensor)
 
     def upstreams(self, outputs, factor):
         upstreams = [upstream_for(output) * (factor * self.term.coefficient) for output in outputs]

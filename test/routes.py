@@ -15,8 +15,9 @@ STOCK_OPTIONS = {"weight", "ignore_index", "reduction", "label_smoothing", "pos_
 STOCK_OPTIONS |= {"beta", "delta", "log_target"}
 SCALES = ("logit_scale", "temperature")
 STATS = ("logprob", "lse", "entropy")
-# A new upstream gradient is a miss, then is not guessed at, and from the third call on is a hit.
-CALLS_UNTIL_HIT = 3
+# A new upstream gradient is a miss, then is not guessed at, and from the third call on is a hit. An
+# overridden pointwise loss first needs a call that shows its backward to follow at once.
+CALLS_UNTIL_HIT = 4
 
 every_route = pytest.mark.parametrize("route", ["direct", "override"])
 
@@ -132,6 +133,17 @@ def random_upstream(loss, input, options):
     return upstream
 
 
+def holds_gradient(loss, route):
+    return (loss, route) == ("cross_entropy", "override")
+
+
+def rescaled(exact, dtype):
+    """A held gradient is rounded once before it is rescaled, which adds up to half an epsilon."""
+    arithmetic = torch.finfo(torch.promote_types(dtype, torch.float32))
+    first_rounding = exact.value.abs() * (torch.finfo(dtype).eps / 2 / arithmetic.eps)
+    return reference.Exact(exact.value, exact.slack + first_rounding)
+
+
 def check(loss, input, target, upstream=None, routes=None, upstream_layout="contiguous", **options):
     """Compares each route with the reference, and returns the results of each."""
     __tracebackhide__ = True
@@ -145,17 +157,27 @@ def check(loss, input, target, upstream=None, routes=None, upstream_layout="cont
     def run_route(route):
         return run(loss, input, target, upstream, route, upstream_layout, **options)
 
+    def expected_by(route):
+        if not holds_gradient(loss, route):
+            return expected
+        return expected | {"grad_input": rescaled(expected["grad_input"], input.dtype)}
+
     results = []
     for route in routes:
         with noting(f"{loss}, {route}, {input.dtype} {tuple(input.shape)} {input.stride()}"):
             results.append(run_route(route))
-            assert_all_close(results[-1], expected)
+            assert_all_close(results[-1], expected_by(route))
     if can_guess(loss) and reduction_of(loss, options) != "none":
-        with one_pass(), noting(f"one pass, {input.dtype} {tuple(input.shape)} {input.stride()}"):
-            *earlier, hit = (run_route(routes[-1]) for _ in range(CALLS_UNTIL_HIT))
-            assert_all_close(hit, expected)
-            for call, result in enumerate(earlier):
-                assert_same_bits(result, hit, f"call {call} beside the hit")
+        for route in routes if loss == "cross_entropy" else routes[-1:]:
+            about = f"one pass, {route}, {input.dtype} {tuple(input.shape)} {input.stride()}"
+            with one_pass(), noting(about):
+                *earlier, hit = (run_route(route) for _ in range(CALLS_UNTIL_HIT))
+                assert_all_close(hit, expected_by(route))
+                for call, result in enumerate(earlier):
+                    if holds_gradient(loss, route):
+                        assert_all_close(result, expected_by(route))
+                    else:
+                        assert_same_bits(result, hit, f"call {call} beside the hit")
     assert_same_bits(input, original, "the input afterwards")
     return results
 

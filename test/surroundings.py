@@ -86,8 +86,11 @@ RELEASES = {
     "shrink": partial(resize_storage, 0.5),
     "drop data": drop_data,
 }
+# Autograd has no way to see this one.
+UNSEEN_WRITES = {"write to data": lambda tensor: write(tensor.data)}
 OF_SHAPE = ("unsqueeze", "drop data")
 CHANGES = WRITES | RELEASES | {"free and restore": free_and_restore}
+ALL_CHANGES = CHANGES | UNSEEN_WRITES
 
 # Touches: what happens to the logits on their way to the loss.
 

@@ -21,13 +21,15 @@ from surroundings import (
     RECOMPUTING,
     RELEASES,
     TOUCHES,
+    UNSEEN_WRITES,
     UPSTREAMS,
     WRAPPERS,
     WRITES,
 )
-from verdicts import RIGHT, judge
+from verdicts import RIGHT, assert_costs_no_more_than_stock, judge
 
 BATCHES = 32
+OVERRIDDEN = [name for name, form in FORMS.items() if form.route == "override"]
 HAS_TRANSFORMERS = importlib.util.find_spec("transformers") is not None
 
 
@@ -65,6 +67,15 @@ class Draw(random.Random):
             term = replace(term, touch=touch, wrapper_in_model=inner)
         return replace(term, takes_leaves=term.touch == "untouched" and self.chance(0.2))
 
+    def extreme(self, term):
+        """With factors from float32's whole range, and a target far below the best class."""
+        optional, exponent = ALL_FORMS[term.form].optional, self.randint(-112, 100)
+        term = replace(term, coefficient=2.0**exponent * 0.625, depth=self.choice((0, 40, 80)))
+        if "weight" in optional and "normalizer" not in optional and self.chance(0.5):
+            product = self.randint(max(-112, exponent - 100), min(100, exponent + 100))
+            term = replace(term, weight_scale=2.0 ** (product - exponent))
+        return term
+
     def disturbed(self, term):
         """With an argument that changes after the loss, or comes from inference mode."""
         form = ALL_FORMS[term.form]
@@ -76,6 +87,8 @@ class Draw(random.Random):
             if self.chance(0.5) or term.wrapper_in_model in RECOMPUTING:
                 return term
         change = self.sometimes(0.5, CHANGES, self.choice([*WRITES]))
+        if form.route == "override" and form.stock_copies(name) and name == "input":
+            change = self.sometimes(0.3, UNSEEN_WRITES, change)
         # Programs that break PyTorch itself are left out: a leaf or a tensor in one of stock's
         # nodes keeps its shape, and a recomputation finds the memory that it reads.
         recomputes = term.wrapper_in_model in RECOMPUTING or (
@@ -99,6 +112,9 @@ class Draw(random.Random):
         terms = [self.term(dtype, captured) for _ in range(self.choice((1, 1, 1, 2, 3)))]
         if len(terms) > 1 and self.chance(0.4):
             terms = [replace(terms[0], coefficient=0.5**place) for place in range(len(terms))]
+        is_extreme = dtype != torch.float16 and self.chance(0.2)
+        if is_extreme:
+            terms = [self.extreme(term) for term in terms]
         failing_hook, retains = None, self.chance(0.2)
         if not captured and self.chance(0.45):
             place = self.randrange(len(terms))
@@ -111,7 +127,7 @@ class Draw(random.Random):
             failing_hook, retains = "node", False
         passes = self.choice((2, 3, 4) if captured else (1, 1, 1, 2, 3))
         # Second derivatives cancel too much for a narrow type, and stock's do not check memory.
-        allows_second_order = dtype == torch.float64 and not captured
+        allows_second_order = dtype == torch.float64 and not captured and not is_extreme
         allows_second_order &= not any(term.change in RELEASES for term in terms)
         return Program(
             tuple(terms),
@@ -125,6 +141,28 @@ class Draw(random.Random):
             second_order=allows_second_order and self.chance(0.6),
             captured=captured,
             seed=seed,
+        )
+
+    def switched_program(self, seed, device):
+        """Of overridden losses alone, on tensors that dwarf the kernels' scratch memory."""
+        layouts = ("contiguous", "transposed", "channels_last")
+        rows = self.choice((24, 33)) * (16 if device == "cuda" else 1)
+        first = Term(self.choice(OVERRIDDEN), rows=rows, classes=self.choice((512, 1001)))
+        terms = [
+            replace(
+                first,
+                form=self.sometimes(0.3, OVERRIDDEN, first.form),
+                reduction=self.choice(("mean", *REDUCTIONS)),
+                layouts=(self.choice(layouts), self.choice(layouts)),
+                wrapper=self.sometimes(0.2, ("checkpoint", "aliasing hooks"), "bare"),
+                reuses_input=self.chance(0.3),
+                coefficient=self.choice((1.0, 0.3)),
+            )
+            for _ in range(self.choice((1, 2, 5)))
+        ]
+        dtype = self.choice(DTYPES)
+        return Program(
+            tuple(terms), dtype, self.chance(0.8), term_by_term=self.chance(0.2), seed=seed
         )
 
 
@@ -147,3 +185,9 @@ def test_random_programs(device, batch, pytestconfig, record_property):
         pytest.fail("\n\n".join([summary, *failures[:3]]), pytrace=False)
     # Seven programs in ten are simply right. The margin is for small batches.
     assert verdicts[RIGHT] >= 0.5 * len(seeds) - 3, verdicts
+
+
+@pytest.mark.parametrize("batch", range(4))
+def test_random_programs_cost_no_more_than_stock(device, batch, pytestconfig):
+    for seed in range(batch, pytestconfig.getoption("programs") // 16, 4):
+        assert_costs_no_more_than_stock(Draw(seed).switched_program(seed, device), device)

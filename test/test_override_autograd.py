@@ -18,6 +18,7 @@ from stock import (
     assert_raises_like_stock,
     assert_served_like_stock,
     exact,
+    fallbacks,
     fused_calls,
     served,
     switched_off,
@@ -217,7 +218,8 @@ def test_argument_changed_before_backward(device, loss, changed):
         args[changed].zero_()
         return value, *torch.autograd.grad(value, leaves[0])
 
-    may_change = {"l1_loss": (0, 1), "kl_div": (0,)}  # Stock's backward does not read these.
+    # Stock's backward does not read these.
+    may_change = {"l1_loss": (0, 1), "kl_div": (0,), "cross_entropy_loss": (0,)}
     if changed in may_change.get(loss.forward_op, ()):
         assert_served_like_stock(change_then_differentiate, *loss.arguments(device))
     else:
@@ -245,6 +247,7 @@ def test_class_weight_gradient_with_probabilities(device, override, input_too):
     args = input.requires_grad_(input_too), target, torch.rand(11).to(device).requires_grad_()
     step = with_gradients(F.cross_entropy)
     assert_agree(step(*args), exact(step, *args))
+    assert fallbacks() == {"cross_entropy_loss": {"weight requires grad": 1}}
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 import flashloss
 import reference
 from comparison import assert_close, assert_same_bits
+from memory import footprint_on
 from problems import lay_out, uniform
 from reference import POINTWISE_LOSSES
 from routes import CALLS_UNTIL_HIT, every_route, function_of, one_pass, routes_to, run, through
@@ -147,8 +148,7 @@ def test_the_l1_override_allocates_no_gradient_in_its_backward(device):
     x, y = problem(device, "l1_loss")
     with through("override", device) as module, one_pass():
         value = module.l1_loss(x.requires_grad_(), y)
-    with torch.profiler.profile(record_shapes=True) as recording:
-        (gradient,) = torch.autograd.grad(value, x)
-    allocations = [event for event in recording.events() if "empty_like" in event.name]
-    assert not any(list(x.shape) in event.input_shapes for event in allocations)
-    assert_close(gradient, reference.l1_loss(x, y, {"loss": 1})["grad_input"])
+    gradients = []
+    footprint = footprint_on(device, lambda: gradients.extend(torch.autograd.grad(value, x)))
+    assert footprint.peak < x.nbytes
+    assert_close(gradients[0], reference.l1_loss(x, y, {"loss": 1})["grad_input"])

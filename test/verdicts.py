@@ -9,7 +9,8 @@ import torch
 from captures import run_captured, run_uncaptured
 from comparison import noting
 from forms import ALL_FORMS
-from programs import OURS, SHIELDED, STOCK, our_settings, run_eagerly
+from memory import footprint_on
+from programs import OURS, RIVAL, SHIELDED, STOCK, Run, our_settings, rehearse, run_eagerly
 from stock import TOLERANCES, switched_off
 from surroundings import OF_SHAPE, RELEASES, WITHOUT_HOOKS, WRITES
 
@@ -17,6 +18,9 @@ RIGHT = "right"
 REFUSED = "refused with cause and cure"
 FAILS_IN_STOCK = "stock raises too"
 WRONG_IN_STOCK = "stock gives the same wrong result"
+
+# What our kernels need beside the tensors: partial sums, row summaries and a guess.
+SCRATCH_BYTES = {"cpu": 8 << 10, "cuda": 128 << 10}
 
 CURE = r"\b(clone|instead|retain_graph|keep|leave)\b"
 
@@ -38,8 +42,7 @@ def allowed_errors(program):
             yield our_error("modified|changes")
             if not has_hooks(term):
                 yield "modified by an inplace operation"
-        # The override of kl_div lets a program write to its input, but keeps that memory.
-        if term.change in RELEASES and (not copied or term.form == "override-kl"):
+        if term.change in RELEASES and not copied:
             yield our_error("storage|free")
         if term.change in OF_SHAPE and not copied:
             yield our_error("shape")
@@ -122,3 +125,34 @@ def judge(program, device):
 def assert_right(program, device):
     __tracebackhide__ = True
     assert judge(program, device) == RIGHT, program
+
+
+def costs_of(program, side, device):
+    run = Run(program, side, device)
+    for term in run.terms:
+        term.watches_strides = True
+    kept = []
+
+    def step():
+        """Keeps the losses, and with them the finished graph, as a careless logger does."""
+        outputs = run.forward()
+        run.backward(outputs, run.upstreams(outputs, 1.0), retain=False)
+        kept.extend(output for own in outputs for output in own)
+
+    footprint = footprint_on(device, step)
+    forms = [(output.dtype, output.stride()) for output in kept]
+    return footprint, forms, [term.gradient_strides for term in run.terms]
+
+
+def assert_costs_no_more_than_stock(program, device):
+    """The rule for a switch: stock's dtypes and strides, in no more memory at any time."""
+    __tracebackhide__ = True
+    with noting(program):
+        with switched_off():
+            stock, *stock_forms = costs_of(program, RIVAL, device)
+        with our_settings(program, device):
+            rehearse(program, device)
+            ours, *our_forms = costs_of(program, OURS, device)
+        assert our_forms == stock_forms, f"dtypes and strides {our_forms}, not {stock_forms}"
+        assert ours.peak <= stock.peak + SCRATCH_BYTES[device], f"{ours} beside {stock}"
+        assert ours.held <= stock.held, f"{ours} beside {stock}"

@@ -268,10 +268,32 @@ def pointwise(dtype: torch.dtype) -> None:
                 call(upstream=upstream)
 
 
+def held_gradients(dtype: torch.dtype) -> None:
+    """Tails and planes of the rescaling, and short rows that are written in another layout."""
+    image = random((3, 5, 7, 9), dtype).movedim(-1, 1)
+    pixels = torch.randint(9, (3, 5, 7)).to(DEVICE)
+    weight = random((9,), dtype)
+    with guessing(), flashloss.enabled(DEVICE):
+        for reduction in ("mean", "none"):
+            loss = partial(F.cross_entropy, reduction=reduction)
+            for upstream in (1.0, 2.0, 2.0):
+                step(loss, random((5, 4099), dtype), labels(5, 4099), upstream=upstream)
+                step(loss, image, pixels, upstream=upstream, weight=weight)
+                step(loss, image, pixels, upstream=upstream)
+
+
 def main() -> None:
     torch.manual_seed(0)
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-        for family in (cross_entropy, linear, heads, row_operations, nll, pointwise):
+        for family in (
+            cross_entropy,
+            held_gradients,
+            linear,
+            heads,
+            row_operations,
+            nll,
+            pointwise,
+        ):
             family(dtype)
     the_rest_of_cross_entropy()
     a_ring_that_goes_round()

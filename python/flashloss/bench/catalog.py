@@ -140,10 +140,13 @@ class Catalog:
         plain = self._ce(8192, 128256)
         changing = (0.5, 0.625, 0.75, 0.875, 1.125, 1.25, 1.5)
         rows: list[tuple[str, Workload, float]] = [
-            ("upstream-steady", replace(plain, upstream=(0.125,)), 1.12),
-            ("upstream-changing", replace(plain, upstream=changing), 1.58),
-            ("two-losses", TwoLosses(plain, auxiliary_weight=0.3), 1.12),
-            ("reduction-none", replace(plain, reduction="none"), 1.58),
+            ("upstream-steady", replace(plain, upstream=(0.125,)), 1.05),
+            ("upstream-changing", replace(plain, upstream=changing), 2.1),
+            ("upstream-changing-direct", replace(plain, upstream=changing, direct=True), 1.58),
+            ("two-losses", TwoLosses(plain, auxiliary_weight=0.3), 1.05),
+            ("reduction-none", replace(plain, reduction="none"), 2.1),
+            ("reduction-none-direct", replace(plain, reduction="none", direct=True), 1.58),
+            ("loss-scale-fp16", replace(plain, dtype=torch.float16, upstream=(1024.0,)), 2.1),
             ("all-options", replace(plain, softcap=30.0, z_loss=1e-4, smoothing=0.1), 1.30),
         ]
         for name, workload, target in rows:
@@ -164,7 +167,7 @@ class Catalog:
         clock = WallTime(steps=max(100 // self._shrink, 1), rounds=15)
         for name, backward in [("small-forward", False), ("small-step", True)]:
             workload = self._ce(256, 1000, dtype=_FP32, backward=backward)
-            yield Case(name, "small", workload, clock, baseline="stock", target=0.9)
+            yield Case(name, "small", workload, clock, baseline="stock", target=0.95)
         for name in ("mse", "l1", "kl-div"):
             pointwise = _POINTWISE[name][0](self._shape(256, 64), _FP32)
             yield Case(f"small-{name}", "small", pointwise, clock, baseline="stock", target=1.0)

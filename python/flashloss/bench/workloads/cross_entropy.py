@@ -47,6 +47,7 @@ class CrossEntropy(SamplewiseLoss):
     z_loss: float = 0.0
     probabilities: bool = False
     channels_last: bool = False
+    direct: bool = False  # even where the override could serve
     seed: int = 0
 
     title = "CE"
@@ -67,6 +68,7 @@ class CrossEntropy(SamplewiseLoss):
             f"smoothing {self.smoothing}": self.smoothing,
             "probability targets": self.probabilities,
             "channels_last": self.channels_last,
+            "direct call": self.direct,
         }
         return [remark for remark, applies in remarks.items() if applies]
 
@@ -94,12 +96,10 @@ class CrossEntropy(SamplewiseLoss):
     def contenders(self) -> list[Contender]:
         options = {"reduction": self.reduction, "label_smoothing": self.smoothing}
         beyond_stock = bool(self.softcap or self.z_loss)
-        stock: Function
-        if beyond_stock:
-            stock = self._composed
+        stock: Function = self._composed if beyond_stock else partial(F.cross_entropy, **options)  # type: ignore[arg-type]
+        if beyond_stock or self.direct:
             ours = Contender("flashloss", self._direct)
         else:
-            stock = partial(F.cross_entropy, **options)  # type: ignore[arg-type]
             ours = Contender("flashloss", lambda: stock, "cross_entropy_loss")
         peers = []
         if len(self.shape) == 2 and not self.probabilities:
@@ -119,6 +119,7 @@ class CrossEntropy(SamplewiseLoss):
     def _direct(self) -> Function:
         return partial(
             flashloss.cross_entropy,
+            reduction=self.reduction,
             label_smoothing=self.smoothing,
             softcap=self.softcap,
             z_loss=self.z_loss,
