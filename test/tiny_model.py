@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from transformers import PretrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutput
 
 from flashloss.integrations.transformers import fuse_head
 
@@ -28,6 +29,24 @@ class TinyModel(PreTrainedModel):
             return (F.cross_entropy(seen[-1], labels, **options),)
 
         return *wrapper(head_and_loss), seen[0]
+
+
+class StoredModel(PreTrainedModel):
+    """The pickles of earlier releases name this class and its module."""
+
+    config_class = PretrainedConfig
+
+    def __init__(self):
+        super().__init__(PretrainedConfig())
+        self.loss_type = "ForCausalLM"
+        self.lm_head = torch.nn.Linear(4, 5, bias=False)
+
+    def get_output_embeddings(self):
+        return self.lm_head
+
+    def forward(self, hidden, labels):
+        logits = self.lm_head(hidden)
+        return CausalLMOutput(self.loss_function(logits, labels, vocab_size=5), logits)
 
 
 def run_model(fused, touch, wrapper, input, linear_weight, linear_bias, target, **options):
