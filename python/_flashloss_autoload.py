@@ -1,4 +1,4 @@
-"""Acts on FLASHLOSS_ENABLE and FLASHLOSS_REPORT.
+"""Reads flashloss's environment variables, and acts on FLASHLOSS_ENABLE and FLASHLOSS_REPORT.
 
 Every `import torch` runs this, so it stays outside the package.
 """
@@ -6,15 +6,22 @@ Every `import torch` runs this, so it stays outside the package.
 import atexit
 import importlib
 import os
+import re
 import sys
 import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+_Value = TypeVar("_Value")
 
 _DEVICES = ("cuda", "cpu")
 _LIBRARIES = ("transformers", "trl")
+_SWITCH = {
+    **dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True),
+    **dict.fromkeys(("0", "false", "f", "no", "n", "off"), False),
+}
 _MEANINGS = {
-    "": (),
-    "0": (),
-    "1": ("cuda",),
+    **{word: ("cuda",) if is_on else () for word, is_on in _SWITCH.items()},
     "all": ("cuda", *_LIBRARIES),
     **{name: (name,) for name in (*_DEVICES, *_LIBRARIES)},
 }
@@ -22,16 +29,39 @@ _MEANINGS = {
 _REPORTER = "_FLASHLOSS_REPORTER"
 
 
+def _read(variable: str, meaning: Callable[[str], _Value], expected: str) -> _Value | None:
+    """The meaning of a variable's words, in lower case and joined by commas. None if it has none.
+
+    Quotes and brackets arrive from env files and YAML, which no shell has unwrapped.
+    """
+    text = os.environ.get(variable, "")
+    words = ",".join(re.findall(r"""[^\s,;'"\[\]]+""", text.lower()))
+    try:
+        return None if words in ("", "none") else meaning(words)
+    except (KeyError, ValueError):
+        raise ValueError(f"{variable} is {text!r}, but must be {expected}") from None
+
+
+def read_switch(variable: str) -> bool | None:
+    return _read(variable, _SWITCH.__getitem__, "0 or 1, false or true, no or yes, or off or on")
+
+
+def read_byte_count(variable: str) -> int | None:
+    def count(digits: str) -> int:
+        if not 0 <= int(digits) < 2**63:
+            raise ValueError
+        return int(digits)
+
+    return _read(variable, count, "a number of bytes in digits alone, such as 4000000000")
+
+
 def enable_from_environment() -> None:
     _arrange_report()
-    setting = os.environ.get("FLASHLOSS_ENABLE", "")
-    try:
-        names = [name for word in setting.split(",") for name in _MEANINGS[word.strip()]]
-    except KeyError:
-        raise ValueError(
-            f"FLASHLOSS_ENABLE is {setting!r}, but must be 0, 1, all, or a list such as "
-            "cuda,cpu,transformers,trl"
-        ) from None
+    names = _read(
+        "FLASHLOSS_ENABLE",
+        lambda words: [name for word in words.split(",") for name in _MEANINGS[word]],
+        "0, 1, all, or a list such as cuda,cpu,transformers,trl",
+    )
     if not names:
         return
 
@@ -53,10 +83,7 @@ def enable_from_environment() -> None:
 
 
 def _arrange_report() -> None:
-    setting = os.environ.get("FLASHLOSS_REPORT", "")
-    if setting not in ("", "0", "1"):
-        raise ValueError(f"FLASHLOSS_REPORT is {setting!r}, but must be 0 or 1")
-    if setting == "1":
+    if read_switch("FLASHLOSS_REPORT"):
         os.environ.setdefault(_REPORTER, str(os.getpid()))
         atexit.unregister(_print_report)
         atexit.register(_print_report)

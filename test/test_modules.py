@@ -205,7 +205,7 @@ flashloss.nn.NLLLoss, flashloss.distributed.cross_entropy
 flashloss.integrations.transformers.fuse_head
 print(*flashloss.settings().values())
 print(sys.modules.keys() & {"transformers", "torch.distributed.tensor", "torch._dynamo"})
-os.environ["FLASHLOSS_CHECK_TARGETS"] = "yes"
+os.environ["FLASHLOSS_CHECK_TARGETS"] = "maybe"
 importlib.reload(flashloss._settings)
 """
     variables = {"FLASHLOSS_ONE_PASS_GRADIENT": "0", "FLASHLOSS_CHECK_TARGETS": "1"}
@@ -213,4 +213,4 @@ importlib.reload(flashloss._settings)
         [sys.executable, "-c", script], env=os.environ | variables, capture_output=True, text=True
     )
     assert process.stdout.splitlines() == ["False True True True None", "set()"], process.stderr
-    assert "FLASHLOSS_CHECK_TARGETS is 'yes', but must be 0 or 1" in process.stderr
+    assert "FLASHLOSS_CHECK_TARGETS is 'maybe', but must be 0 or 1" in process.stderr

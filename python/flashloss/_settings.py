@@ -1,10 +1,11 @@
 """Process-wide switches that trade speed against memory or host syncs."""
 
-import os
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
+
+from _flashloss_autoload import read_byte_count, read_switch
 
 from . import _library  # noqa: F401  (registers the operators)
 from ._compile.torch_internals import uncompiled
@@ -51,7 +52,7 @@ def configure(
     """Changes the settings that are not None, at once and for the whole process.
 
     In a `with` statement, they get their earlier values back at the end. Each one's first value
-    comes from an environment variable such as `FLASHLOSS_CHECK_TARGETS`, where a switch is 0 or 1.
+    comes from an environment variable such as `FLASHLOSS_CHECK_TARGETS`.
 
     Args:
         one_pass_gradient: Cross entropy writes its gradient during the forward pass. That saves a
@@ -87,12 +88,8 @@ def _check(name: str, value: Any) -> None:
 
 
 def _from_environment(name: str) -> Any:
-    variable = f"FLASHLOSS_{name.upper()}"
-    text = os.environ.get(variable, "")
-    if text and not (text in ("0", "1") if name in _SWITCHES else text.isdecimal()):
-        expected = "0 or 1" if name in _SWITCHES else "a number of bytes"
-        raise ValueError(f"{variable} is {text!r}, but must be {expected}")
-    return int(text) if text else None
+    read = read_switch if name in _SWITCHES else read_byte_count
+    return read(f"FLASHLOSS_{name.upper()}")
 
 
 configure(**{name: _from_environment(name) for name in (*_SWITCHES, *_BYTE_COUNTS)})
