@@ -1,10 +1,12 @@
 """`python -m flashloss`, `python -m flashloss.bench` and the training example."""
 
+import io
 import json
 import math
+import os
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -44,7 +46,8 @@ def results_with(seconds, baseline_seconds=1.0, device="a GPU"):
 
 def test_self_check_reports_the_build_and_agreement():
     command = [sys.executable, "-m", "flashloss"]
-    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    output = subprocess.check_output(command, env=ascii_only, text=True)
     assert "cuda architectures" in output
     assert f"torch: {torch.__version__}" in output
     assert "flashloss served the call and agrees" in output
@@ -215,6 +218,43 @@ def test_a_wrong_result_of_ours_fails_the_command(tmp_path):
 )
 def test_bad_arguments_name_their_cause(arguments, message, capsys):
     assert bench(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_results_are_read_as_an_editor_saves_them(encoding, tmp_path):
+    results, path = results_with({OURS: 1.0}, device="GPU \N{MICRO SIGN}"), tmp_path / "in.json"
+    path.write_text(json.dumps(asdict(results), ensure_ascii=False), encoding=encoding)
+    assert Results.load(path) == results
+
+
+def test_report_in_an_ascii_locale(tmp_path, monkeypatch):
+    path, output = tmp_path / "in.json", io.BytesIO()
+    results_with({OURS: 1.0}, device="GPU \N{TRADE MARK SIGN}").save(path)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(output, "ascii", write_through=True))
+    assert bench(["report", str(path)]) == 0
+    assert b"GPU ?" in output.getvalue() and b"floor us" in output.getvalue()
+
+
+@pytest.mark.parametrize(
+    "old, new, message",
+    [
+        (
+            '"seconds": 1.5',
+            '"seconds": "1.5"',
+            'flashloss/seconds must be a number or null, not "1',
+        ),
+        ('"status": "ok"', '"status": "OK"', 'status must be "ok" or "wrong"'),
+        ('"errors": []', '"errors": null', "errors must be a list"),
+        ('"shrink": 1,', "", "/shrink is missing"),
+        ('"group"', '"Group"', "ce-128k/Group is not one of group, "),
+    ],
+)
+def test_a_wrong_field_of_saved_results_is_named(old, new, message, tmp_path, capsys):
+    path = tmp_path / "in.json"
+    results_with({OURS: 1.5}).save(path)
+    path.write_text(path.read_text().replace(old, new))
+    assert bench(["report", str(path)]) == 2
     assert message in capsys.readouterr().err
 
 

@@ -33,7 +33,7 @@ def main() -> int:
         [name, *tables.errors(measurement), tables.microseconds(measurement.seconds)]
         for name, measurement in result.measurements.items()
     ]
-    print(tables.table(["", "loss error", "gradient error", "µs"], rows))
+    print(tables.printable(tables.table(["", "loss error", "gradient error", "µs"], rows)))
     print("\nErrors are relative, against float64.")
 
     ours = result.measurements[OURS]

@@ -138,7 +138,7 @@ def _measure(plan: Plan, options: Namespace) -> int:
 
 def _report(results: Results, options: Namespace) -> int:
     text = tables.markdown(results, options.kernels)
-    print(text, end="")
+    print(tables.printable(text), end="")
     if options.json:
         results.save(options.json)
     if options.markdown:

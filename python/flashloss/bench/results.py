@@ -3,10 +3,10 @@
 import json
 import platform
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass, replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin
 
 import torch
 
@@ -70,22 +70,55 @@ class Results:
 
     @classmethod
     def load(cls, path: Path) -> "Results":
-        def case(fields: dict[str, Any]) -> CaseResult:
-            measurements = {n: Measurement(**m) for n, m in fields.pop("measurements").items()}
-            return CaseResult(**fields, measurements=measurements)
-
         try:
-            fields = json.loads(path.read_text())
-            cases = {name: case(c) for name, c in fields.pop("cases").items()}
-            return cls(**fields, cases=cases)
-        except (KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
-            raise ValueError(f"{path} does not hold benchmark results: {error!r}") from error
+            # Given bytes, json finds their encoding itself, whatever the locale.
+            return _read(cls, json.loads(path.read_bytes()), "")
+        except ValueError as error:
+            raise ValueError(
+                f"{path} does not hold benchmark results: {error}. Correct it, or write it again "
+                "with --json"
+            ) from error
 
     def save(self, path: Path) -> None:
         # Written aside and renamed, so that a kill leaves the last whole file.
         unfinished = path.with_name(path.name + ".tmp")
         unfinished.write_text(json.dumps(asdict(self), indent=1) + "\n")
         unfinished.replace(path)
+
+
+_NAMES = {float: "a number", int: "an integer", str: "a string", type(None): "null"}
+
+
+def _read(kind: Any, value: Any, place: str) -> Any:
+    """Makes a value of the annotation `kind` from the JSON at `place`."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if is_dataclass(kind) and isinstance(value, dict):
+        known = {each.name: each for each in fields(kind)}
+        for name in value.keys() - known.keys():
+            raise ValueError(f"{place}/{name} is not one of {', '.join(known)}")
+        for name, each in known.items():
+            if name not in value and each.default is each.default_factory is MISSING:
+                raise ValueError(f"{place}/{name} is missing")
+        make: Any = kind
+        return make(**{n: _read(known[n].type, v, f"{place}/{n}") for n, v in value.items()})
+    if origin is dict and isinstance(value, dict):
+        return {name: _read(parts[1], each, f"{place}/{name}") for name, each in value.items()}
+    if origin is list and isinstance(value, list):
+        return [_read(parts[0], each, f"{place}/{i}") for i, each in enumerate(value)]
+
+    if is_dataclass(kind) or origin in (dict, list):
+        fits, expected = False, "a list" if origin is list else "an object"
+    elif origin is Literal:
+        fits, expected = value in parts, " or ".join(map(json.dumps, parts))
+    else:
+        types = parts or (kind,)
+        if int in types and isinstance(value, float) and value.is_integer():
+            value = int(value)  # JSON has one type of number.
+        fits = type(value) in types or (type(value) is int and float in types)
+        expected = " or ".join(_NAMES[each] for each in types)
+    if not fits:
+        raise ValueError(f"{place or 'it'} must be {expected}, not {json.dumps(value):.60}")
+    return value
 
 
 def device_name(device: torch.device) -> str:

@@ -1,5 +1,6 @@
 """Results as Markdown, padded so that it also reads well in a terminal."""
 
+import sys
 from collections.abc import Iterable, Sequence
 
 from .case import FLOOR, LIBRARIES, OURS, library_of
@@ -28,6 +29,14 @@ _TITLES = {
 _GROUPS_WITH_MEMORY = ("memory", "linear", "log-probs", "two-heads", "compiled", "hugging-face")
 _WORST_SHOWN = 12
 _GIB = 2**30
+
+
+def printable(text: str) -> str:
+    """The text as far as standard output can encode it, which in an ASCII locale has no µ."""
+    encoding = sys.stdout.encoding or "utf-8"
+    if not "µ".encode(encoding, "ignore"):
+        text = text.replace("µ", "u")
+    return text.encode(encoding, "replace").decode(encoding)
 
 
 def markdown(results: Results, kernels: bool = False) -> str:
