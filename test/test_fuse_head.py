@@ -184,6 +184,9 @@ def test_model_without_a_head_is_refused():
     for model in (make_model().model, torch.nn.Linear(2, 2)):
         with pytest.raises(ValueError, match="get_output_embeddings"):
             fuse_head(model)
+    for other in (None, "gpt2", type(make_model())):
+        with pytest.raises(TypeError, match="model must be a Module, not"):
+            fuse_head(other)
 
 
 @pytest.mark.parametrize("fuse_first", [True, False])

@@ -6,12 +6,6 @@ import torch
 from torch import Tensor
 
 
-def require_tensors(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, Tensor) and not torch.overrides.is_tensor_like(value):
-            raise TypeError(f"flashloss: {name} must be a tensor, not {type(value).__name__}")
-
-
 def index_to_ignore(ignore_index: int | None) -> int:
     return -100 if ignore_index is None else ignore_index
 

@@ -7,7 +7,8 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from . import _library  # noqa: F401  (registers the operators)
-from ._arguments import constant_number, require_tensors, sample_options, scaling_options
+from ._arguments import constant_number, sample_options, scaling_options
+from ._errors import explain_failure, require_tensors
 
 _ops = torch.ops.flashloss
 
@@ -117,19 +118,23 @@ def distillation_loss(
         return_stats: Returns `DistillationStats` instead of the loss.
     """
     require_tensors(input=input, teacher=teacher)
-    operator = _ops.distillation_loss_with_stats if return_stats else _ops.distillation_loss
-    result = operator.default(
-        input,
-        teacher,
-        dim=dim,
-        mask=mask,
-        target=target,
-        **_constants(beta=beta, target_weight=target_weight),
-        **_constants(teacher_logit_scale=teacher_logit_scale, teacher_softcap=teacher_softcap),
-        **scaling_options(input, logit_scale, softcap, temperature),
-        **sample_options(input, ignore_index, reduction, sample_weight, normalizer),
-    )
-    return DistillationStats(*result) if return_stats else result
+    try:
+        operator = _ops.distillation_loss_with_stats if return_stats else _ops.distillation_loss
+        result = operator.default(
+            input,
+            teacher,
+            dim=dim,
+            mask=mask,
+            target=target,
+            **_constants(beta=beta, target_weight=target_weight),
+            **_constants(teacher_logit_scale=teacher_logit_scale, teacher_softcap=teacher_softcap),
+            **scaling_options(input, logit_scale, softcap, temperature),
+            **sample_options(input, ignore_index, reduction, sample_weight, normalizer),
+        )
+        return DistillationStats(*result) if return_stats else result
+    except Exception:
+        explain_failure(distillation_loss, locals())
+        raise
 
 
 @overload
@@ -206,23 +211,29 @@ def linear_distillation_loss(
         teacher_input=teacher_input,
         teacher_weight=teacher_weight,
     )
-    operator = (
-        _ops.linear_distillation_loss_with_stats if return_stats else _ops.linear_distillation_loss
-    )
-    result = operator.default(
-        input,
-        linear_weight,
-        teacher_input,
-        teacher_weight,
-        linear_bias=linear_bias,
-        teacher_bias=teacher_bias,
-        chunk_size=chunk_size,
-        logits_dtype=logits_dtype,
-        mask=mask,
-        target=target,
-        **_constants(beta=beta, target_weight=target_weight),
-        **_constants(teacher_logit_scale=teacher_logit_scale, teacher_softcap=teacher_softcap),
-        **scaling_options(input, logit_scale, softcap, temperature),
-        **sample_options(input, ignore_index, reduction, sample_weight, normalizer),
-    )
-    return DistillationStats(*result) if return_stats else result
+    try:
+        operator = (
+            _ops.linear_distillation_loss_with_stats
+            if return_stats
+            else _ops.linear_distillation_loss
+        )
+        result = operator.default(
+            input,
+            linear_weight,
+            teacher_input,
+            teacher_weight,
+            linear_bias=linear_bias,
+            teacher_bias=teacher_bias,
+            chunk_size=chunk_size,
+            logits_dtype=logits_dtype,
+            mask=mask,
+            target=target,
+            **_constants(beta=beta, target_weight=target_weight),
+            **_constants(teacher_logit_scale=teacher_logit_scale, teacher_softcap=teacher_softcap),
+            **scaling_options(input, logit_scale, softcap, temperature),
+            **sample_options(input, ignore_index, reduction, sample_weight, normalizer),
+        )
+        return DistillationStats(*result) if return_stats else result
+    except Exception:
+        explain_failure(linear_distillation_loss, locals())
+        raise

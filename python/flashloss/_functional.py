@@ -7,7 +7,8 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from . import _library  # noqa: F401  (registers the operators)
-from ._arguments import index_to_ignore, operator_options, require_tensors
+from ._arguments import index_to_ignore, operator_options
+from ._errors import explain_failure, require_tensors
 
 _ops = torch.ops.flashloss
 
@@ -124,28 +125,32 @@ def cross_entropy(
         return_stats: Returns `CrossEntropyStats` instead of the loss. Needs class indices.
     """
     require_tensors(input=input, target=target)
-    operator = _ops.cross_entropy_with_stats if return_stats else _ops.cross_entropy
-    result = operator.default(
-        input,
-        target,
-        weight,
-        **operator_options(
+    try:
+        operator = _ops.cross_entropy_with_stats if return_stats else _ops.cross_entropy
+        result = operator.default(
             input,
-            ignore_index,
-            reduction,
-            label_smoothing,
-            logit_scale,
-            softcap,
-            temperature,
-            z_loss,
-            sample_weight,
-            normalizer,
-        ),
-        dim=dim,
-        partial_lse=partial_lse,
-        inplace_backward=inplace_backward,
-    )
-    return CrossEntropyStats(*result) if return_stats else result
+            target,
+            weight,
+            **operator_options(
+                input,
+                ignore_index,
+                reduction,
+                label_smoothing,
+                logit_scale,
+                softcap,
+                temperature,
+                z_loss,
+                sample_weight,
+                normalizer,
+            ),
+            dim=dim,
+            partial_lse=partial_lse,
+            inplace_backward=inplace_backward,
+        )
+        return CrossEntropyStats(*result) if return_stats else result
+    except Exception:
+        explain_failure(cross_entropy, locals())
+        raise
 
 
 @overload
@@ -212,30 +217,36 @@ def linear_cross_entropy(
             the setting of that name.
     """
     require_tensors(input=input, linear_weight=linear_weight, target=target)
-    operator = _ops.linear_cross_entropy_with_stats if return_stats else _ops.linear_cross_entropy
-    result = operator.default(
-        input,
-        linear_weight,
-        target,
-        linear_bias=linear_bias,
-        chunk_size=chunk_size,
-        logits_dtype=logits_dtype,
-        max_saved_bytes=max_saved_bytes,
-        weight=weight,
-        **operator_options(
+    try:
+        operator = (
+            _ops.linear_cross_entropy_with_stats if return_stats else _ops.linear_cross_entropy
+        )
+        result = operator.default(
             input,
-            ignore_index,
-            reduction,
-            label_smoothing,
-            logit_scale,
-            softcap,
-            temperature,
-            z_loss,
-            sample_weight,
-            normalizer,
-        ),
-    )
-    return CrossEntropyStats(*result) if return_stats else result
+            linear_weight,
+            target,
+            linear_bias=linear_bias,
+            chunk_size=chunk_size,
+            logits_dtype=logits_dtype,
+            max_saved_bytes=max_saved_bytes,
+            weight=weight,
+            **operator_options(
+                input,
+                ignore_index,
+                reduction,
+                label_smoothing,
+                logit_scale,
+                softcap,
+                temperature,
+                z_loss,
+                sample_weight,
+                normalizer,
+            ),
+        )
+        return CrossEntropyStats(*result) if return_stats else result
+    except Exception:
+        explain_failure(linear_cross_entropy, locals())
+        raise
 
 
 def nll_loss(
@@ -247,4 +258,10 @@ def nll_loss(
 ) -> Tensor:
     """`F.nll_loss`, in float32 for 16-bit input. Targets may be int64, int32 or uint8."""
     require_tensors(input=input, target=target)
-    return _ops.nll_loss.default(input, target, weight, index_to_ignore(ignore_index), reduction)
+    try:
+        return _ops.nll_loss.default(
+            input, target, weight, index_to_ignore(ignore_index), reduction
+        )
+    except Exception:
+        explain_failure(nll_loss, locals())
+        raise

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from . import _library  # noqa: F401  (registers the operators)
-from ._arguments import require_tensors, scaling_options
+from ._arguments import scaling_options
+from ._errors import explain_failure, require_tensors
 
 
 def log_probs(
@@ -28,8 +29,12 @@ def log_probs(
         dim: The class dimension of `input`.
     """
     require_tensors(input=input, index=index)
-    scaling = scaling_options(input, logit_scale, softcap, temperature)
-    return torch.ops.flashloss.log_probs.default(input, index, dim=dim, **scaling)
+    try:
+        scaling = scaling_options(input, logit_scale, softcap, temperature)
+        return torch.ops.flashloss.log_probs.default(input, index, dim=dim, **scaling)
+    except Exception:
+        explain_failure(log_probs, locals())
+        raise
 
 
 def linear_log_probs(
@@ -51,13 +56,17 @@ def linear_log_probs(
     `log_probs` and `linear_cross_entropy`.
     """
     require_tensors(input=input, linear_weight=linear_weight, index=index)
-    return torch.ops.flashloss.linear_log_probs.default(
-        input,
-        linear_weight,
-        index,
-        linear_bias=linear_bias,
-        chunk_size=chunk_size,
-        logits_dtype=logits_dtype,
-        max_saved_bytes=max_saved_bytes,
-        **scaling_options(input, logit_scale, softcap, temperature),
-    )
+    try:
+        return torch.ops.flashloss.linear_log_probs.default(
+            input,
+            linear_weight,
+            index,
+            linear_bias=linear_bias,
+            chunk_size=chunk_size,
+            logits_dtype=logits_dtype,
+            max_saved_bytes=max_saved_bytes,
+            **scaling_options(input, logit_scale, softcap, temperature),
+        )
+    except Exception:
+        explain_failure(linear_log_probs, locals())
+        raise

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from . import _library  # noqa: F401  (registers the operators)
-from ._arguments import constant_number, require_tensors
+from ._arguments import constant_number
+from ._errors import explain_failure, require_tensors
 
 _ops = torch.ops.flashloss
 
@@ -29,7 +30,11 @@ def binary_cross_entropy(
 ) -> Tensor:
     """`F.binary_cross_entropy`, in float32 for 16-bit input. Labels may be integers or bools."""
     require_tensors(input=input, target=target)
-    return _ops.binary_cross_entropy.default(input, target, weight, reduction)
+    try:
+        return _ops.binary_cross_entropy.default(input, target, weight, reduction)
+    except Exception:
+        explain_failure(binary_cross_entropy, locals())
+        raise
 
 
 def binary_cross_entropy_with_logits(
@@ -44,15 +49,23 @@ def binary_cross_entropy_with_logits(
     Labels may be integers or bools.
     """
     require_tensors(input=input, target=target)
-    return _ops.binary_cross_entropy_with_logits.default(
-        input, target, weight, reduction, pos_weight
-    )
+    try:
+        return _ops.binary_cross_entropy_with_logits.default(
+            input, target, weight, reduction, pos_weight
+        )
+    except Exception:
+        explain_failure(binary_cross_entropy_with_logits, locals())
+        raise
 
 
 def soft_margin_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
     """`F.soft_margin_loss`, in float32 for 16-bit input. Labels may be integers."""
     require_tensors(input=input, target=target)
-    return _ops.soft_margin_loss.default(input, target, reduction)
+    try:
+        return _ops.soft_margin_loss.default(input, target, reduction)
+    except Exception:
+        explain_failure(soft_margin_loss, locals())
+        raise
 
 
 def mse_loss(
@@ -60,7 +73,11 @@ def mse_loss(
 ) -> Tensor:
     """`F.mse_loss`, in float32 for 16-bit input. With a `weight`, "mean" divides by its sum."""
     _check_regression(input, target)
-    return _ops.mse_loss.default(input, target, reduction, weight)
+    try:
+        return _ops.mse_loss.default(input, target, reduction, weight)
+    except Exception:
+        explain_failure(mse_loss, locals())
+        raise
 
 
 def l1_loss(
@@ -68,7 +85,11 @@ def l1_loss(
 ) -> Tensor:
     """`F.l1_loss`, in float32 for 16-bit input. With a `weight`, "mean" divides by its sum."""
     _check_regression(input, target)
-    return _ops.l1_loss.default(input, target, reduction, weight)
+    try:
+        return _ops.l1_loss.default(input, target, reduction, weight)
+    except Exception:
+        explain_failure(l1_loss, locals())
+        raise
 
 
 def smooth_l1_loss(
@@ -76,7 +97,11 @@ def smooth_l1_loss(
 ) -> Tensor:
     """`F.smooth_l1_loss`, in float32 for 16-bit input."""
     _check_regression(input, target)
-    return _ops.smooth_l1_loss.default(input, target, reduction, constant_number("beta", beta))
+    try:
+        return _ops.smooth_l1_loss.default(input, target, reduction, constant_number("beta", beta))
+    except Exception:
+        explain_failure(smooth_l1_loss, locals())
+        raise
 
 
 def huber_loss(
@@ -88,8 +113,12 @@ def huber_loss(
 ) -> Tensor:
     """`F.huber_loss`, in float32 for 16-bit input. "mean" always divides by the count."""
     _check_regression(input, target)
-    delta = constant_number("delta", delta)
-    return _ops.huber_loss.default(input, target, reduction, delta, weight)
+    try:
+        delta = constant_number("delta", delta)
+        return _ops.huber_loss.default(input, target, reduction, delta, weight)
+    except Exception:
+        explain_failure(huber_loss, locals())
+        raise
 
 
 def kl_div(
@@ -104,7 +133,11 @@ def kl_div(
             divergence of a batch. "mean" divides by the number of elements.
     """
     require_tensors(input=input, target=target)
-    return _ops.kl_div.default(input, target, reduction, log_target)
+    try:
+        return _ops.kl_div.default(input, target, reduction, log_target)
+    except Exception:
+        explain_failure(kl_div, locals())
+        raise
 
 
 def sigmoid_focal_loss(
@@ -118,5 +151,9 @@ def sigmoid_focal_loss(
         gamma: Each loss is multiplied by this power of the wrong label's probability.
     """
     require_tensors(input=input, target=target)
-    alpha, gamma = constant_number("alpha", alpha), constant_number("gamma", gamma)
-    return _ops.sigmoid_focal_loss.default(input, target, alpha, gamma, reduction)
+    try:
+        alpha, gamma = constant_number("alpha", alpha), constant_number("gamma", gamma)
+        return _ops.sigmoid_focal_loss.default(input, target, alpha, gamma, reduction)
+    except Exception:
+        explain_failure(sigmoid_focal_loss, locals())
+        raise

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import _distillation, _functional, _log_probs, _pointwise
 from ._distillation import DistillationStats
+from ._errors import check_type
 from ._functional import CrossEntropyStats
 
 __all__ = [
@@ -39,6 +40,7 @@ class _Loss(torch.nn.Module):
     def __init__(self, buffers: dict[str, Tensor | None], **options: Any) -> None:
         super().__init__()
         for name, tensor in buffers.items():
+            check_type(name, tensor, Tensor | None)
             self.register_buffer(name, tensor)
         for name, value in options.items():
             setattr(self, name, value)

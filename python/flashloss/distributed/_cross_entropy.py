@@ -7,7 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import Unpack
 
-from .._arguments import operator_options, require_tensors
+from .._arguments import operator_options
+from .._errors import explain_failure, require_tensors
 from .._functional import CrossEntropyStats, LossOptions
 from . import _shards
 from ._shards import replicated, shared
@@ -73,46 +74,52 @@ def cross_entropy(
         weight: Class weights for the whole vocabulary.
     """
     require_tensors(shard=shard, target=target)
-    class_dim = _class_dim(shard, dim)
-    if _shards.is_dtensor(shard):
-        if not (group is None and vocab_start is None and total_classes is None):
-            raise ValueError("a DTensor sets group, vocab_start and total_classes: leave them out")
-        group, total_classes = _class_group(shard, class_dim), shard.shape[class_dim]
+    try:
+        class_dim = _class_dim(shard, dim)
+        if _shards.is_dtensor(shard):
+            if not (group is None and vocab_start is None and total_classes is None):
+                raise ValueError(
+                    "a DTensor sets group, vocab_start and total_classes: leave them out"
+                )
+            group, total_classes = _class_group(shard, class_dim), shard.shape[class_dim]
 
-    input = _shards.sharded("shard", shard, "the logits", shard)
-    width = input.shape[class_dim]
-    rank, world_size = _shards.rank_and_size(group)
-    if total_classes is None:
-        total_classes = width * world_size
-    if vocab_start is None:
-        vocab_start = min(rank * _shards.chunk_width(total_classes, world_size), total_classes)
+        input = _shards.sharded("shard", shard, "the logits", shard)
+        width = input.shape[class_dim]
+        rank, world_size = _shards.rank_and_size(group)
+        if total_classes is None:
+            total_classes = width * world_size
+        if vocab_start is None:
+            vocab_start = min(rank * _shards.chunk_width(total_classes, world_size), total_classes)
 
-    if target.is_floating_point():
-        target = _shards.sharded("target", target, "the logits", shard)
-    tensors = input, replicated("target", target), replicated("weight", weight)
-    options = operator_options(
-        input,
-        ignore_index,
-        reduction,
-        label_smoothing,
-        shared("logit_scale", logit_scale, group),
-        softcap,
-        shared("temperature", temperature, group),
-        z_loss,
-        replicated("sample_weight", sample_weight),
-        replicated("normalizer", normalizer),
-    ) | {
-        "dim": dim,
-        "first_class": vocab_start,
-        "total_classes": total_classes,
-        "stats": return_stats,
-    }
-    summary = torch.ops.flashloss._summarize_shard.default(*tensors, **options)
-    summaries = _shards.gather(summary, vocab_start, vocab_start + width, total_classes, group)
-    results = torch.ops.flashloss._sharded_cross_entropy.default(
-        *tensors, **options, summaries=summaries, inplace_backward=inplace_backward
-    )
-    return CrossEntropyStats(*results) if return_stats else results[0]
+        if target.is_floating_point():
+            target = _shards.sharded("target", target, "the logits", shard)
+        tensors = input, replicated("target", target), replicated("weight", weight)
+        options = operator_options(
+            input,
+            ignore_index,
+            reduction,
+            label_smoothing,
+            shared("logit_scale", logit_scale, group),
+            softcap,
+            shared("temperature", temperature, group),
+            z_loss,
+            replicated("sample_weight", sample_weight),
+            replicated("normalizer", normalizer),
+        ) | {
+            "dim": dim,
+            "first_class": vocab_start,
+            "total_classes": total_classes,
+            "stats": return_stats,
+        }
+        summary = torch.ops.flashloss._summarize_shard.default(*tensors, **options)
+        summaries = _shards.gather(summary, vocab_start, vocab_start + width, total_classes, group)
+        results = torch.ops.flashloss._sharded_cross_entropy.default(
+            *tensors, **options, summaries=summaries, inplace_backward=inplace_backward
+        )
+        return CrossEntropyStats(*results) if return_stats else results[0]
+    except Exception:
+        explain_failure(cross_entropy, locals(), takes_dtensors=True)
+        raise
 
 
 def _class_dim(shard: Tensor, dim: int | None) -> int:

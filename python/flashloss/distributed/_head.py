@@ -7,7 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import Unpack
 
-from .._arguments import operator_options, require_tensors
+from .._arguments import operator_options
+from .._errors import explain_failure, require_tensors
 from .._functional import CrossEntropyStats, LinearOptions
 from . import _shards
 from ._shards import replicated, shared
@@ -91,60 +92,66 @@ def linear_cross_entropy(
         weight: Class weights for the whole vocabulary.
     """
     require_tensors(input=input, weight_shard=weight_shard, target=target)
-    if weight_shard.ndim != 2:
-        shape = tuple(weight_shard.shape)
-        raise ValueError(f"weight_shard must have shape (classes, hidden), but has {shape}")
-    if _shards.is_dtensor(weight_shard):
-        if not (group is None and vocab_start is None):
-            raise ValueError("a DTensor sets group and vocab_start: leave them out")
-        input, group, vocab_start, total_classes = _from_mesh(input, weight_shard, total_classes)
-    bias = _shards.sharded("linear_bias", linear_bias, "weight_shard", weight_shard)
-    rows = _shards.sharded("weight_shard", weight_shard, "weight_shard", weight_shard)
+    try:
+        if weight_shard.ndim != 2:
+            shape = tuple(weight_shard.shape)
+            raise ValueError(f"weight_shard must have shape (classes, hidden), but has {shape}")
+        if _shards.is_dtensor(weight_shard):
+            if not (group is None and vocab_start is None):
+                raise ValueError("a DTensor sets group and vocab_start: leave them out")
+            input, group, vocab_start, total_classes = _from_mesh(
+                input, weight_shard, total_classes
+            )
+        bias = _shards.sharded("linear_bias", linear_bias, "weight_shard", weight_shard)
+        rows = _shards.sharded("weight_shard", weight_shard, "weight_shard", weight_shard)
 
-    rank, world_size = _shards.rank_and_size(group)
-    width = rows.shape[0]
-    if total_classes is None:
-        total_classes = width * world_size
-    if vocab_start is None:
-        vocab_start = rank * max(width, _shards.chunk_width(total_classes, world_size))
-    start, end = min(vocab_start, total_classes), min(vocab_start + width, total_classes)
-    if end - start < width:
-        rows, bias = _without_padding(rows, bias, end - start)
+        rank, world_size = _shards.rank_and_size(group)
+        width = rows.shape[0]
+        if total_classes is None:
+            total_classes = width * world_size
+        if vocab_start is None:
+            vocab_start = rank * max(width, _shards.chunk_width(total_classes, world_size))
+        start, end = min(vocab_start, total_classes), min(vocab_start + width, total_classes)
+        if end - start < width:
+            rows, bias = _without_padding(rows, bias, end - start)
 
-    hidden = shared("input", input, group)
-    options = operator_options(
-        hidden,
-        ignore_index,
-        reduction,
-        label_smoothing,
-        shared("logit_scale", logit_scale, group),
-        softcap,
-        shared("temperature", temperature, group),
-        z_loss,
-        replicated("sample_weight", sample_weight),
-        replicated("normalizer", normalizer),
-    )
-    target, weight = replicated("target", target), replicated("weight", weight)
-    # Only for its check: the operator exchanges the rows' summaries itself.
-    _shards.gather(hidden.new_empty(0, dtype=torch.float64), start, end, total_classes, group)
-    results = torch.ops.flashloss._sharded_linear_cross_entropy.default(
-        hidden,
-        rows,
-        target,
-        linear_bias=bias,
-        chunk_size=chunk_size,
-        weight=weight,
-        **options,
-        logits_dtype=logits_dtype,
-        max_saved_bytes=max_saved_bytes,
-        first_class=start,
-        total_classes=total_classes,
-        rank=rank,
-        world_size=world_size,
-        group_name=(group or dist.distributed_c10d._get_default_group()).group_name,
-        stats=return_stats,
-    )
-    return CrossEntropyStats(*results) if return_stats else results[0]
+        hidden = shared("input", input, group)
+        options = operator_options(
+            hidden,
+            ignore_index,
+            reduction,
+            label_smoothing,
+            shared("logit_scale", logit_scale, group),
+            softcap,
+            shared("temperature", temperature, group),
+            z_loss,
+            replicated("sample_weight", sample_weight),
+            replicated("normalizer", normalizer),
+        )
+        target, weight = replicated("target", target), replicated("weight", weight)
+        # Only for its check: the operator exchanges the rows' summaries itself.
+        _shards.gather(hidden.new_empty(0, dtype=torch.float64), start, end, total_classes, group)
+        results = torch.ops.flashloss._sharded_linear_cross_entropy.default(
+            hidden,
+            rows,
+            target,
+            linear_bias=bias,
+            chunk_size=chunk_size,
+            weight=weight,
+            **options,
+            logits_dtype=logits_dtype,
+            max_saved_bytes=max_saved_bytes,
+            first_class=start,
+            total_classes=total_classes,
+            rank=rank,
+            world_size=world_size,
+            group_name=(group or dist.distributed_c10d._get_default_group()).group_name,
+            stats=return_stats,
+        )
+        return CrossEntropyStats(*results) if return_stats else results[0]
+    except Exception:
+        explain_failure(linear_cross_entropy, locals(), takes_dtensors=True)
+        raise
 
 
 def _from_mesh(

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._devices import device_obstacle
+from .._errors import check_type
 from .._functional import cross_entropy
 from .._stats import count_fallback, count_fused, runs_while_tracing
 from ._deferred_logits import DeferredLogits, deferred_cross_entropy
@@ -135,6 +136,7 @@ def fuse_head(
         token_metrics: Adds `token_accuracy` and `entropy` to the output of a fused call. Both are
             means over the tokens that count.
     """
+    check_type("model", model, torch.nn.Module)
     from transformers import PreTrainedModel
     from transformers.loss.loss_utils import ForCausalLMLoss
 
