@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import flashloss
 from flashloss.integrations import trl as switch
+from memory import peak_bytes_on
 
 utils = pytest.importorskip("trl.trainer.utils")
 
@@ -91,17 +92,40 @@ def test_only_what_is_wanted_is_given(wanted):
     assert set(given) == {"log_probs", wanted} and got[5] is None
 
 
-@pytest.mark.parametrize("form", ["bfloat16", "autocast", "float32 hidden states"])
+@pytest.mark.parametrize("form", ["bfloat16", "autocast"])
 def test_types(device, form):
     tensors, targets = operands(device, torch.bfloat16)
     wide = [tensor.float() for tensor in tensors]
-    given = {"bfloat16": tensors, "autocast": wide}.get(form, wide[:1] + tensors[1:])
+    given = wide if form == "autocast" else tensors
     with torch.autocast(device, torch.bfloat16, enabled=form == "autocast"):
         got = ask(given, targets)
     expected = exact(tensors, targets)
     assert flashloss.stats()["trl"] == {"fused": 1, "fallbacks": {}}
     assert_near(got[:4], expected[:4], 2e-3)  # The logits are not rounded.
     assert_gradients_near(got[:1], expected[:1], tensors, 2e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_frozen_head_in_float32_peaks_no_higher_than_trls(dtype, device):
+    """`cast_lm_head_to_fp32` widens the hidden states, and GRPOTrainer the head too."""
+    hidden = torch.randn(256, 64, device=device, requires_grad=True)
+    weight = torch.randn(8192, 64, device=device, dtype=dtype)
+    targets = torch.randint(len(weight), (len(hidden),), device=device)
+
+    def step():
+        function = utils._ChunkedLogProbFunction
+        log_probs = function.apply(hidden, weight, None, targets, 1.0, 1024, None, 1.0, ())[0]
+        return log_probs, *torch.autograd.grad(log_probs.square().sum(), hidden)
+
+    got, peak = step(), peak_bytes_on(device, step)
+    counters = flashloss.stats()["trl"]
+    if dtype == torch.float32:
+        assert counters == {"fused": 3, "fallbacks": {}}
+    else:
+        assert counters["fallbacks"] == {"a head of another dtype than the hidden states": 3}
+    switch.disable()
+    assert_near(got, step(), 2e-5)
+    assert peak <= peak_bytes_on(device, step)
 
 
 def test_batch_without_a_label_gives_zero_gradients(device):

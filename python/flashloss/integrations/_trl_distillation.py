@@ -6,23 +6,23 @@ from torch import Tensor
 from .._distillation import distillation_loss, linear_distillation_loss
 from .._stats import count_fallback, count_fused
 from ._trl_internals import DivergenceRequest, GkdRequest
-from ._trl_operands import head_for, obstacle_in
+from ._trl_operands import cast_obstacle, obstacle_in
 
 
 def serve_divergence(request: DivergenceRequest) -> tuple[Tensor, Tensor] | None:
     student, teacher = request[0:3], request[3:6]
     obstacle = obstacle_in([*student, *teacher], list(request[7:]))
+    obstacle = obstacle or cast_obstacle(*student) or cast_obstacle(*teacher)
     if obstacle is not None:
         count_fallback("trl", obstacle)
         return None
-    weight, bias = head_for(*student)
-    teacher_weight, teacher_bias = head_for(*teacher)
+    teacher_bias = request.teacher_bias
     stats = linear_distillation_loss(
         request.student_hidden,
-        weight,
+        request.student_weight,
         request.teacher_hidden.detach(),
-        teacher_weight.detach(),
-        linear_bias=bias,
+        request.teacher_weight.detach(),
+        linear_bias=request.student_bias,
         teacher_bias=None if teacher_bias is None else teacher_bias.detach(),
         logits_dtype=torch.float32,
         beta=request.beta,

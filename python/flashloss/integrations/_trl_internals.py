@@ -18,6 +18,8 @@ from ._patch import HasMoved
 MODULE = "trl.trainer.utils"
 DISTILLATION_MODULE = "trl.trainer.distillation_trainer"
 GKD_MODULE = "trl.experimental.gkd.gkd_trainer"
+TILE_TOKENS = 4096
+"""TRL's head holds the logits of this many tokens, and of a request's `chunk_size` classes."""
 _FUNCTION = "_ChunkedLogProbFunction"
 
 _Undo = Callable[[], None]

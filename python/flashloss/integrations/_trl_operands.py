@@ -1,4 +1,4 @@
-"""Which of TRL's operands we can take, and in what dtype."""
+"""Which of TRL's operands we can take."""
 
 import torch
 from torch import Tensor
@@ -17,8 +17,9 @@ def obstacle_in(tensors: list[Tensor | None], scaling: list[float | None]) -> st
     return device_obstacle(operands[0].device)
 
 
-def head_for(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Outside autocast, TRL computes in the hidden states' dtype."""
+def cast_obstacle(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    """Outside autocast, TRL casts the head a tile at a time. We would hold a copy of all of it."""
     if torch.is_autocast_enabled(hidden.device.type):
-        return weight, bias
-    return weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+        return None
+    fits = weight.dtype == hidden.dtype and (bias is None or bias.dtype == hidden.dtype)
+    return None if fits else "a head of another dtype than the hidden states"

@@ -13,7 +13,7 @@ from . import _trl_internals as internals
 from ._patch import Patch
 from ._trl_distillation import serve_divergence, serve_gkd_loss
 from ._trl_internals import Reply, Request
-from ._trl_operands import head_for, obstacle_in
+from ._trl_operands import cast_obstacle, obstacle_in
 
 __all__ = ["disable", "enable"]
 
@@ -39,7 +39,8 @@ def _obstacle(request: Request) -> str | None:
     if not set(request.outputs) <= set(Reply._fields):
         return "an unknown output"
     scaling = [request.logit_scale, request.temperature, request.final_logit_softcapping]
-    return obstacle_in([request.hidden, request.weight, request.bias], scaling)
+    head = request.hidden, request.weight, request.bias
+    return obstacle_in([*head], scaling) or cast_obstacle(*head)
 
 
 def _serve(request: Request) -> Reply | None:
@@ -47,19 +48,24 @@ def _serve(request: Request) -> Reply | None:
     if obstacle is not None:
         count_fallback("trl", obstacle)
         return None
-    weight, bias = head_for(request.hidden, request.weight, request.bias)
-    reply = _reply(request._replace(weight=weight, bias=bias))
+    reply = _reply(request)
     count_fused("trl")
     return reply
 
 
 def _chunk_size(request: Request) -> int | None:
-    """Half the head's largest chunk, so that switching on takes no more memory than TRL's own head.
+    """Chunks with which switching on takes no more memory than TRL's own head.
 
-    A batch that fits one whole chunk is left so, since it needs no float32 sum and saves a GEMM.
+    A frozen head gets the size of TRL's tile. A trained one adds to its weight's gradient once for
+    each chunk, so it gets half of our largest. A batch that fits one whole chunk is then left so,
+    since it needs no float32 sum and saves a GEMM.
     """
-    fitting = 2**30 // (len(request.weight) * request.hidden.element_size())
-    return None if request.targets.numel() <= fitting else max(fitting // 512, 1) * 256
+    classes, tokens = len(request.weight), request.targets.numel()
+    if not request.weight.requires_grad:
+        rows = min(tokens, internals.TILE_TOKENS) * min(request.chunk_size, classes) // classes
+        return rows // 128 * 128 or max(rows, 1)
+    fitting = 2**30 // (classes * request.hidden.element_size())
+    return None if tokens <= fitting else max(fitting // 512, 1) * 256
 
 
 def _head_options(request: Request) -> dict[str, Any]:
