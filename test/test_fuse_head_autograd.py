@@ -329,8 +329,6 @@ def test_operands_that_change_before_the_loss_are_refused():
     model.lm_head.register_forward_pre_hook(lambda _, arguments: inputs.extend(arguments))
     with pytest.raises(RuntimeError, match="in place between the head and the loss"):
         model(**make_batch())
-    with pytest.raises(RuntimeError, match=r"assigns to the logits' \.data"):
-        fuse_head(processed(lambda x: setattr(x, "data", x * 2)))(**make_batch())
 
 
 class Checkpointed(Processed):

@@ -1,11 +1,13 @@
 """What a model may compute between its head and its loss."""
 
+import warnings
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+import flashloss
 from flashloss.integrations.transformers import causal_lm_loss
 from language_models import (
     LLAMA,
@@ -144,6 +146,34 @@ def test_learned_operand_is_fused_and_gets_its_gradient(name, device):
         each.process = partial(process, each.operand)
     assert_fused(model, stock, make_batch(device))
     assert_agree([model.operand.grad], [stock.operand.grad])
+
+
+@pytest.mark.parametrize("metric", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bias_that_is_added_in_float32_is_not_rounded(autocast, metric, device):
+    def criterion(logits, labels):
+        loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=0.1)
+        if metric:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                logits.argmax(-1)
+        return loss
+
+    def run(model):
+        with torch.autocast(device, torch.float16, enabled=autocast):
+            loss = model(**batch).loss
+        return loss, *torch.autograd.grad(loss, model.lm_head.weight)
+
+    dtype = torch.float32 if autocast else torch.float16
+    # Float16 has no room for the first, and leaves the logits beside the second no digits.
+    bias = torch.full((VOCABULARY,), -1e5 if autocast else -3e4, dtype=dtype, device=device)
+    if autocast:
+        bias[::2] = 0
+    stock = processed(lambda x: x.float() + bias, criterion).to(device, dtype)
+    batch = make_batch(device)
+    flashloss.reset_stats()
+    assert_agree(run(fused_copy(stock)), run(stock), torch.bfloat16)
+    assert flashloss.stats()["fuse_head"]["fused"] == 1
 
 
 BERT = SIZES | {

@@ -9,6 +9,8 @@ drops if it is unused.
 """
 
 import inspect
+import traceback
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -32,6 +34,7 @@ from ._lazy_tensor import LazyTensor, as_plain, become_plain, lazy_linear
 from ._token_metrics import TokenMetrics
 from ._torch_internals import (
     active_saved_tensor_hooks,
+    keeps_graph,
     outside_dynamo,
     tree_map_only,
     without_subclass_functions,
@@ -40,8 +43,12 @@ from ._torch_internals import (
 _OTHER_USE = "the model does more with the logits than scale, softcap and cross entropy"
 FULLGRAPH = "a function with fullgraph=True holds only a part of the fused model"
 _NO_LOSS = "the model returns the logits without taking their cross entropy"
+_KEPT = (
+    "the model keeps its logits, or returns them in something other than a dict, a list or a "
+    "plain tuple"
+)
 
-_PROPERTIES = """shape ndim dtype device layout requires_grad is_leaf _version _base
+_PROPERTIES = """shape ndim dtype device layout requires_grad retains_grad is_leaf _version _base
     is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_mkldnn"""
 _QUERIES = """size dim numel stride storage_offset __len__ element_size get_device
     is_contiguous is_floating_point is_complex is_inference _is_view"""
@@ -56,6 +63,8 @@ _METHOD_GETTERS = {
     each.__get__: name for name, each in vars(Tensor).items() if inspect.isfunction(each)
 }
 _WATCHES_GRADIENT = ("register_hook", "retain_grad")
+# These are properties or work in place, yet concern only the memory.
+_NEEDS_MEMORY = (Tensor.data.__get__, Tensor.share_memory_)  # type: ignore[attr-defined]
 
 
 def count_unfused(reason: str) -> None:
@@ -65,7 +74,7 @@ def count_unfused(reason: str) -> None:
 class HeadCall:
     """What has become of one call's logits, and of all that were folded from them."""
 
-    def __init__(self, wants_metrics: bool, on_fullgraph: Callable[[], None]) -> None:
+    def __init__(self, wants_metrics: bool, stop_deferring: Callable[[str], None]) -> None:
         self.wants_metrics = wants_metrics
         self.metrics: TokenMetrics | None = None
         self.grad_mode = torch.is_grad_enabled()
@@ -73,7 +82,9 @@ class HeadCall:
         self.is_used = False
         """Whether anything has used the logits but a fused loss."""
         self.on_use: list[Callable[[], None]] = []
-        self.on_fullgraph = on_fullgraph
+        self.stop_deferring = stop_deferring
+        """Gives the model's later calls real logits, for this reason."""
+        self.lazy: list[weakref.ref[Any]] = []
 
     def use(self, reason: str) -> None:
         if not self.is_used:
@@ -81,6 +92,19 @@ class HeadCall:
             while self.on_use:
                 self.on_use.pop()()
             count_unfused(reason)
+
+    def end(self) -> None:
+        """Makes plain tensors of the lazy logits that something still holds.
+
+        Later would be too late: a fused optimizer changes the weight without leaving a trace.
+        """
+        for reference in self.lazy:
+            logits = reference()
+            # One that retains its gradient is computed already, and autograd refuses to swap it.
+            if isinstance(logits, LazyLogits) and not logits.retains_grad:
+                if not self.is_used:  # A fused loss is wasted on logits that are computed anyway.
+                    self.stop_deferring(_KEPT)
+                logits._become_plain(_KEPT)
 
 
 class DeferredLogits(Tensor):
@@ -137,7 +161,7 @@ def _apply(function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
                 return loss
         step = read_step(function, arguments, keywords, logits)
         if step is not None and _has_plain_operands(step):
-            formula = logits.formula.then(step)
+            formula = logits.formula.then(step, logits.dtype)
             if formula is not None:
                 return logits._fold(step, formula, function, arguments)
 
@@ -219,6 +243,7 @@ class LazyLogits(LazyTensor, DeferredLogits):
         lazy.call, lazy.formula, lazy.made_by = call, formula, lazy.grad_fn
         lazy.saved_by = active_saved_tensor_hooks()
         lazy.__class__ = LazyLogits
+        call.lazy.append(weakref.ref(lazy))
         return lazy
 
     @classmethod
@@ -226,17 +251,24 @@ class LazyLogits(LazyTensor, DeferredLogits):
     def __torch_function__(  # type: ignore[override]
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
+        if _needs_plain_type(function):
+            for each in arguments:
+                if isinstance(each, LazyLogits):
+                    each._become_plain(_OTHER_USE)
         return DeferredLogits.__torch_function__(function, types, arguments, keywords)
 
     def __tensor_flatten__(self) -> NoReturn:
         """Dynamo calls this as the logits enter a graph. If it may not break, they turn real."""
         if not forbids_graph_breaks():
             LazyTensor.__tensor_flatten__(self)
-        self.call.use(FULLGRAPH)
-        self.call.on_fullgraph()
+        self.call.stop_deferring(FULLGRAPH)
+        self._become_plain(FULLGRAPH)
+        trace_again()
+
+    def _become_plain(self, reason: str) -> None:
+        self.call.use(reason)
         with without_subclass_functions(), torch.set_grad_enabled(self.call.grad_mode):
             become_plain(self)
-        trace_again()
 
     @outside_dynamo
     def _is_as_made(self) -> bool:
@@ -254,11 +286,6 @@ class LazyLogits(LazyTensor, DeferredLogits):
         return LazyLogits._adopt(lazy, self.call, formula)
 
     def _use_in(self, function: Any) -> Tensor:
-        if function == Tensor.data.__set__:  # type: ignore[attr-defined]
-            raise RuntimeError(
-                "fuse_head cannot serve this model: it assigns to the logits' .data. Write to them "
-                "in place, or use causal_lm_loss without fuse_head"
-            )
         self.call.use(_OTHER_USE)
         self.tape.play()
         name = getattr(function, "__name__", "")
@@ -271,7 +298,9 @@ class LazyLogits(LazyTensor, DeferredLogits):
             "__set__",
         )
         # Others get a plain view, whose memory a kernel or NumPy can reach.
-        return self if is_about_this_tensor else self.view_as(self)
+        if is_about_this_tensor and function not in _NEEDS_MEMORY:
+            return self
+        return self.view_as(self)
 
     @outside_dynamo
     def _fused_loss(self, target: Tensor, options: dict[str, Any]) -> Tensor:
@@ -290,6 +319,14 @@ class LazyLogits(LazyTensor, DeferredLogits):
         return self if self.retains_grad else as_plain(self)
 
 
+def _needs_plain_type(function: Any) -> bool:
+    """`x.data = y` needs two tensors of one type, and so does `nn.Parameter` of `x.detach()`."""
+    if function is not Tensor.detach:
+        return function == Tensor.data.__set__  # type: ignore[attr-defined]
+    code = torch.nn.Parameter.__new__.__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
 class _Shortcut(torch.autograd.Function):
     """A fused loss. If its logits are used after all, its gradient takes the detour through them.
 
@@ -303,9 +340,11 @@ class _Shortcut(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if context.detour:
-            return None, context.detour[0](upstream), None
-        return upstream, None, None
+        if not context.detour:
+            return upstream, None, None
+        # Autograd frees what a node has saved, but a loss that is kept would keep the detour.
+        gradient = context.detour[0] if keeps_graph() else context.detour.pop()
+        return None, gradient(upstream), None
 
 
 def _logits_gradient(

@@ -35,6 +35,7 @@ from ._deferred_logits import (
 from ._token_metrics import TokenMetrics, with_metrics
 from ._torch_internals import (
     HAS_MOVED,
+    after_backward,
     current_autograd_node,
     is_transformed,
     moved,
@@ -89,7 +90,8 @@ class _HeadForward:
         self.mode: _Mode = "idle"
         self.wants_metrics = False
         self.is_awaited = False
-        self.feeds_a_fullgraph = False
+        self.lasting_obstacle: str | None = None
+        self.lazy_calls: list[HeadCall] = []
         self.hook_after_fsdp: RemovableHandle | None = None
         # For recent fused calls, the range of the sequence numbers of their autograd nodes.
         self.fused_nodes: deque[range] = deque(maxlen=1024)
@@ -120,9 +122,24 @@ class _HeadForward:
     def _new_call(self) -> HeadCall:
         return HeadCall(self.wants_metrics, self._stop_deferring)
 
-    def _stop_deferring(self) -> None:
-        """A `fullgraph` function would be compiled again for each lazy tensor that it is given."""
-        self.feeds_a_fullgraph = True
+    def _stop_deferring(self, reason: str) -> None:
+        """For what would cost time in each call, as a `fullgraph` function's compilation does."""
+        self.lasting_obstacle = reason
+
+    def _lazy_logits(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        call = self._new_call()
+        if self.mode == "idle":  # A checkpoint's recomputation, which no call of the model ends.
+            after_backward(call.end)
+        else:
+            self.lazy_calls.append(call)
+        return LazyLogits.of_linear(call, input, weight, bias)
+
+    @outside_dynamo
+    def end_lazy_calls(self, has_failed: bool) -> None:
+        calls, self.lazy_calls = self.lazy_calls, []
+        if not has_failed:  # A traceback holds the logits, but will not read them.
+            for call in calls:
+                call.end()
 
     def _recomputes_a_fused_call(self) -> bool:
         """Whether a checkpoint is running the head again, which must then do as it did before."""
@@ -160,7 +177,7 @@ class _HeadForward:
             count_unfused("a torch.func transform or forward-mode differentiation is active")
             return F.linear(input, weight, bias)
         if not head._forward_hooks:  # any but FSDP's would have been an obstacle
-            return LazyLogits.of_linear(self._new_call(), input, weight, bias)
+            return self._lazy_logits(input, weight, bias)
         # When this head returns, FSDP may free its parameters, and prepares the backward by hooking
         # the tensors returned. So we keep copies, and show it the hidden states as the output.
         copies = input.dtype, weight.clone(), None if bias is None else bias.clone()
@@ -174,7 +191,7 @@ class _HeadForward:
     ) -> Tensor:
         self._remove_hook()
         _, _, output = call
-        logits = LazyLogits.of_linear(self._new_call(), output.to(dtype), weight, bias)
+        logits = self._lazy_logits(output.to(dtype), weight, bias)
         return logits if output.dtype == dtype else logits.to(output.dtype)  # FSDP's output_dtype
 
     def _remove_hook(self) -> None:
@@ -263,7 +280,7 @@ def _open(model: Any, keywords: dict[str, Any]) -> None:
     if forward is None:
         obstacle = f"the head, a {type(head).__name__}, does not run torch.nn.Linear's forward"
     else:
-        obstacle = FULLGRAPH if forward.feeds_a_fullgraph else _obstacle(model, head)
+        obstacle = forward.lasting_obstacle or _obstacle(model, head)
     is_counted = _is_open(model) and (forward is None or forward.mode == "blocked")
     if obstacle is not None and not is_counted:
         count_unfused(obstacle)
@@ -277,8 +294,13 @@ def _is_open(model: Any) -> bool:
     return getattr(model, "_fuse_head_is_open", False)
 
 
-def _close(model: Any, output: Any) -> Any:
-    """Ends the call, if one is open. The output of a call that failed is None."""
+def _close(model: Any, outputs: list[Any]) -> Any:
+    """Ends the call, if one is open, and returns its output.
+
+    That comes in a list, and is taken out, so that the caller does not count as holding its
+    logits. The output of a call that failed is None.
+    """
+    output = outputs.pop()
     if not _is_open(model):
         return output
     model._fuse_head_is_open = False
@@ -292,6 +314,8 @@ def _close(model: Any, output: Any) -> Any:
             count_fallback("fuse_head", reason, f"fuse_head does nothing, because {reason}; {cure}")
     metrics: list[TokenMetrics] = []
     output = _settle(output, metrics)
+    if forward is not None and forward.lazy_calls:
+        forward.end_lazy_calls(has_failed=output is None)
     if not _options(model).token_metrics:
         return output
     return with_metrics(output, metrics[0] if metrics else TokenMetrics())
@@ -320,7 +344,7 @@ _untraced_install = outside_dynamo(install)
 @only_inlined
 def _before_forward(model: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
     start, stop = (_open, _close) if torch.compiler.is_compiling() else _UNTRACED
-    stop(model, None)  # KeyboardInterrupt skips even a hook that is "always called"
+    stop(model, [None])  # KeyboardInterrupt skips even a hook that is "always called"
     forward = model.__dict__.get("forward")
     if not torch.compiler.is_compiling() and "_fuse_head_options" not in model.__dict__:
         _untraced_install(model, _DEFAULT_OPTIONS)  # A pickle of flashloss 0.1.0 has only hooks.
@@ -333,7 +357,7 @@ def _before_forward(model: Any, arguments: Any, keywords: dict[str, Any]) -> Any
 
 @only_inlined
 def _after_forward(model: Any, arguments: Any, output: Any) -> Any:
-    return (_close if torch.compiler.is_compiling() else _UNTRACED[1])(model, output)
+    return (_close if torch.compiler.is_compiling() else _UNTRACED[1])(model, [output])
 
 
 def _wrap(model_type: Any, patched: Callable[..., Any] | None) -> Callable[..., Any]:
@@ -344,13 +368,13 @@ def _wrap(model_type: Any, patched: Callable[..., Any] | None) -> Callable[..., 
         start(model, keywords)
         try:
             if patched is None:
-                output = type(model).forward(model, *arguments, **keywords)
+                outputs = [type(model).forward(model, *arguments, **keywords)]
             else:
-                output = patched(*arguments, **keywords)
+                outputs = [patched(*arguments, **keywords)]
         except BaseException:
-            stop(model, None)
+            stop(model, [None])
             raise
-        return stop(model, output)
+        return stop(model, outputs)
 
     return functools.wraps(model_type.forward)(forward)
 

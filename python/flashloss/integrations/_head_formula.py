@@ -17,7 +17,6 @@ from .._folding import (
     Slice,
     Step,
     Tanh,
-    can_join_head,
     is_whole,
 )
 from .._functional import linear_cross_entropy
@@ -43,6 +42,8 @@ class Formula(NamedTuple):
     """The type in which autocast ran the head, if it did."""
     scaling: Scaling = Scaling()
     learned_scale: Tensor | None = None
+    is_unrounded: bool = False
+    """Whether the model adds a bias in a wider type than the head's, which must not round it."""
 
     @staticmethod
     def of_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> "Formula":
@@ -55,9 +56,9 @@ class Formula(NamedTuple):
             torch.get_autocast_dtype(device_type) if casts else None,
         )
 
-    def then(self, step: Step) -> "Formula | None":
-        """The formula of these logits after `step`, if they have one."""
-        hidden, weight, bias, autocast_dtype, scaling, learned_scale = self
+    def then(self, step: Step, dtype: torch.dtype) -> "Formula | None":
+        """The formula of these logits, which now have `dtype`, after `step`, if they have one."""
+        hidden, weight, bias, autocast_dtype, scaling, learned_scale, is_unrounded = self
         if isinstance(step, (Scale, Tanh)):
             folded = scaling.then(step)
             if folded is None:
@@ -79,14 +80,22 @@ class Formula(NamedTuple):
                 weight, bias = weight[step.classes], None if bias is None else bias[step.classes]
         elif isinstance(step, Bias):
             is_unscaled = scaling.scale == 1 and scaling.cap is None and learned_scale is None
-            fits = can_join_head(step.values, autocast_dtype or hidden.dtype, bool(autocast_dtype))
-            if not (is_unscaled and fits):
+            if not is_unscaled:
                 return None
             values = _as_of_now(step.values).reshape(-1)
-            bias = values if bias is None else bias + values
+            head_dtype = autocast_dtype or hidden.dtype
+            # The head takes a float32 bias only under autocast.
+            widest = torch.float32 if autocast_dtype else head_dtype
+            if values.dtype not in (head_dtype, widest):
+                return None
+            if head_dtype.itemsize == 2 and (dtype != head_dtype or values.dtype != head_dtype):
+                if bias is not None and widest == head_dtype:
+                    return None  # The sum of the two biases would be rounded.
+                is_unrounded = True
+            bias = values if bias is None else bias.to(widest) + values
         else:
             assert isinstance(step, Cast)
-        return Formula(hidden, weight, bias, autocast_dtype, scaling, learned_scale)
+        return Formula(hidden, weight, bias, autocast_dtype, scaling, learned_scale, is_unrounded)
 
     def _autocast(self) -> torch.autocast:
         """Autocast as the head saw it."""
@@ -97,6 +106,8 @@ class Formula(NamedTuple):
         options |= self.scaling.options()
         if self.learned_scale is not None:
             options["logit_scale"] = self.learned_scale * options["logit_scale"]
+        if self.is_unrounded:
+            options["logits_dtype"] = torch.float32
         with self._autocast():
             return linear_cross_entropy(
                 self.hidden, self.weight, target, linear_bias=self.bias, **options
@@ -104,8 +115,12 @@ class Formula(NamedTuple):
 
     def logits(self, dtype: torch.dtype) -> Tensor:
         with self._autocast():
-            logits = F.linear(self.hidden, self.weight, self.bias)
-        scaled = logits.to(dtype) * self.scaling.scale
+            scaled = F.linear(self.hidden, self.weight, None if self.is_unrounded else self.bias)
+        scaled = scaled.to(dtype)
+        if self.is_unrounded and self.bias is not None:
+            scaled = scaled + self.bias
+        if self.scaling.scale != 1:
+            scaled = scaled * self.scaling.scale
         if self.learned_scale is not None:
             scaled = scaled * self.learned_scale
         return scaled if self.scaling.cap is None else scaled.tanh() * self.scaling.cap

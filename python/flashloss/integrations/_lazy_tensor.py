@@ -15,6 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from .._compile.torch_internals import break_graph, without_dispatch_modes
 from ._torch_internals import (
+    current_autograd_node,
     forbid_data_pointer,
     make_wrapper_subclass,
     no_torch_function,
@@ -85,10 +86,11 @@ class Tape:
         self.check_operands()
         # Selective checkpointing must not see these operations: its recomputation would lack them.
         with without_dispatch_modes(), torch.inference_mode(self._is_inference), torch.no_grad():
-            for value, operation, *operands in self._steps:
+            while self._steps:  # A value that nothing else holds is freed after its last use.
+                value, operation, *operands = self._steps[0]
                 arguments, keywords = tree_map_only(_Value, lambda each: each.tensor, operands)
                 value.tensor = operation(*arguments, **keywords)
-        self._steps.clear()
+                del self._steps[0]
 
 
 def _pack(tensor: Tensor) -> tuple[Tensor, int]:
@@ -139,7 +141,10 @@ class LazyTensor(Tensor):
     ) -> Any:
         keywords = keywords or {}
         first = arguments[0]
-        if operation is torch.ops.aten.detach.default:  # Autograd does this to what it saves.
+        if operation is torch.ops.aten.detach.default:
+            # Autograd does this to what it saves and unpacks. Others mean to read the result.
+            if not first.tape.is_recording and current_autograd_node() is None:
+                first.tape.play()
             return LazyTensor(first.tape, first.value, first, first.device)
         lazy = next((each for each in arguments if isinstance(each, LazyTensor)), None)
         if lazy is not None and lazy.tape.is_recording:

@@ -17,8 +17,10 @@ def _find(name: str) -> Any:
         return lambda function: function  # Only the decorator among them is still called.
 
 
+after_backward = _find("torch.autograd:Variable._execution_engine.queue_callback")
 current_autograd_node = _find("torch:_C._current_autograd_node")
 forbid_data_pointer = _find("torch:_C._set_throw_on_mutable_data_ptr")
+keeps_graph = _find("torch:_C._autograd._get_current_graph_task_keep_graph")
 make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")
 next_node_number = _find("torch.autograd:_get_sequence_nr")
 no_torch_function = _find("torch:_C._disabled_torch_function_impl")
