@@ -70,9 +70,13 @@ def test_one_sample_with_class_weights_and_a_chunk_size(device, override):
     assert counts() == (1, {})
 
 
-def test_autocast(device, override):
-    function = torch.autocast(device, torch.bfloat16)(head())
-    assert_like_stock(function, function, draw(device), torch.bfloat16)
+@pytest.mark.parametrize(
+    "chunking", [None, {}, {"acc_policy": "accurate", "acc_dtype": torch.float32}], ids=str
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_autocast_with_smoothing_which_ignores_the_options(device, override, chunking, dtype):
+    function = torch.autocast(device, torch.bfloat16)(head(chunking, label_smoothing=0.1))
+    assert_like_stock(function, function, draw(device, dtype), torch.bfloat16)
     assert counts() == (1, {})
 
 

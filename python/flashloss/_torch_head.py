@@ -36,6 +36,7 @@ def override_torch_head() -> None:
             reason = _refuse(input, linear_weight, target, keywords)
             if reason is None:
                 count_fused(_NAME)
+                keywords["options"] = _options_in_force(keywords)
                 return _serve(input, linear_weight, target, **keywords)
             count_fallback(_NAME, reason)
         return stock(input, linear_weight, target, **keywords)
@@ -51,9 +52,15 @@ def _without_graph_break(keywords: dict[str, Any]) -> dict[str, Any]:
     return keywords | {"options": dataclasses.replace(options, allow_retain_graph=True)}
 
 
+def _options_in_force(keywords: dict[str, Any]) -> Any:
+    """Stock's chunked path has no label smoothing, so with that it ignores the options."""
+    return keywords.get("options") if keywords.get("label_smoothing", 0.0) == 0 else None
+
+
 def _refuse(input: Tensor, linear_weight: Any, target: Any, keywords: dict[str, Any]) -> str | None:
     """The reason to leave a call to stock, which includes all that stock would reject."""
-    bias, weight, options = map(keywords.get, ("linear_bias", "weight", "options"))
+    bias, weight = map(keywords.get, ("linear_bias", "weight"))
+    options = _options_in_force(keywords)
     given = [tensor for tensor in (bias, weight) if tensor is not None]
     tensors = [input, linear_weight, target, *given]
     if is_watched():
