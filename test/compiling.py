@@ -11,8 +11,9 @@ from flashloss import _devices
 from flashloss._compile import policy
 from stock import assert_agree, copied, switched_off, upstream_for
 
-# No two sizes are equal, or dynamic shapes would take them for one.
-BATCH, STEPS, HIDDEN, CLASSES = 3, 5, 8, 24
+# No two sizes are equal, or dynamic shapes would take them for one. There are enough tokens for a
+# head to hold less than the logits.
+BATCH, STEPS, HIDDEN, CLASSES = 3, 11, 8, 24
 
 
 @dataclass
@@ -30,6 +31,7 @@ def tiny_losses_count(monkeypatch):
     """Lets the rewrite take tiny losses for large ones."""
     monkeypatch.setattr(policy, "FEWEST_LOGITS", 8)
     monkeypatch.setattr(policy, "FEWEST_HEAD_LOGITS", 8)
+    monkeypatch.setattr(policy, "CHUNK_BYTES", 8)
     torch.compiler.reset()
     yield
     torch.compiler.reset()
@@ -47,7 +49,11 @@ def compiler(tiny_losses_count, monkeypatch):
         seen.graphs.append(module.code)
         return make_boxed_func(module)
 
-    backend = aot_autograd(fw_compiler=record, partition_fn=min_cut_rematerialization_partition)
+    backend = aot_autograd(
+        fw_compiler=record,
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )
     monkeypatch.setattr(
         "torch._inductor.compile_fx.compile_fx", lambda module, inputs, **_: backend(module, inputs)
     )

@@ -9,13 +9,14 @@ from torch.utils.checkpoint import checkpoint
 import flashloss
 from compiling import (
     CLASSES,
+    STEPS,
     assert_like_stock,
     compiler,
     draw,
     outcomes,
     tiny_losses_count,
 )
-from flashloss._compile import policy, replacement
+from flashloss._compile import policy, replacement, rewrite
 
 
 def flat(logits, labels, **options):
@@ -73,8 +74,8 @@ def learned_scale(h, w, b, t):
 
 
 def returned_after_softcap(h, w, b, t):
-    logits = torch.tanh(F.linear(h, w) / 3) * 3
-    return flat(logits.float(), t), logits
+    logits = torch.tanh(F.linear(h, w).float() / 3) * 3
+    return flat(logits, t), logits
 
 
 def transposed(h, w, b, t):
@@ -138,7 +139,7 @@ def followed_by_much(h, w, b, t):
 
 def labels_reused(h, w, b, t):
     labels = t.clone()
-    loss = flat(F.linear(h, w).float(), labels).detach()
+    loss = flat(F.linear(h.detach(), w.detach()).float(), labels)
     labels.zero_()
     return loss, labels
 
@@ -165,11 +166,26 @@ def weight_averaged_after_the_loss(h, w, b, t):
 
 
 def checkpointed(h, w, b, t):
-    return checkpoint(lambda h, w: flat(F.linear(h, w).float(), t), h, w, use_reentrant=False)
+    return checkpoint(lambda z: flat(z.float(), t), F.linear(h, w), use_reentrant=False)
 
 
 def after_a_checkpoint(h, w, b, t):
     return flat(F.linear(checkpoint(torch.sin, h, use_reentrant=False), w).float(), t)
+
+
+def gather_of_a_view(h, w, b, t):
+    return F.linear(h, w.detach()).float().log_softmax(-1).flatten(0, 1).gather(1, t.view(-1, 1))
+
+
+def by_keyword(h, w, b, t):
+    logits = torch.transpose(x=(h @ torch.t(input=w)).float(), dim0=1, dim1=2)
+    return torch.clone(input=F.cross_entropy(logits, t))
+
+
+def by_numpy_keyword(h, w, b, t):
+    logits = F.linear(h, w.detach()).float()
+    picked = torch.squeeze(a=torch.gather(x=logits, axis=-1, index=t[..., None]), axis=-1)
+    return picked - torch.logsumexp(x=logits, axis=-1, keepdims=False)
 
 
 # Whether our head runs, and whether it or the loss runs outside the graph.
@@ -182,7 +198,7 @@ SERVED = {
     shifted_head: "lifted head",
     scaled_capped_and_tempered: "lifted head",
     learned_temperature: "lifted head",
-    learned_scale: "",
+    learned_scale: "lifted",
     returned_after_softcap: "lifted",
     transposed: "lifted head",
     spatial: "lifted",
@@ -201,29 +217,32 @@ SERVED = {
     weight_averaged_after_the_loss: "head",
     checkpointed: "",
     after_a_checkpoint: "lifted head",
+    gather_of_a_view: "lifted head",
+    by_keyword: "lifted head",
+    by_numpy_keyword: "lifted head",
 }
 
 
 @pytest.fixture
-def calls(monkeypatch):
-    """Records which of our two functions the replacement calls."""
-    names = set()
-    for name in ("cross_entropy", "linear_cross_entropy"):
+def heads(monkeypatch):
+    """Records the type of autocast, or False, at each call of our head by the replacement."""
+    types = []
 
-        def record(*arguments, name=name, **keywords):
-            names.add(name)
-            return getattr(flashloss, name)(*arguments, **keywords)
+    def record(hidden, *arguments, **keywords):
+        device = hidden.device.type
+        types.append(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device))
+        return flashloss.linear_cross_entropy(hidden, *arguments, **keywords)
 
-        monkeypatch.setattr(replacement, name, record)
-    return names
+    monkeypatch.setattr(replacement, "linear_cross_entropy", record)
+    return types
 
 
 @pytest.mark.parametrize("form", SERVED, ids=lambda form: form.__name__)
-def test_served(device, override, compiler, calls, form):
+def test_served(device, override, compiler, heads, form):
     arguments = draw(device, torch.bfloat16)
     assert_like_stock(torch.compile(form, fullgraph=True), form, arguments)
     assert outcomes() == (1, {})
-    assert calls == {"linear_cross_entropy" if "head" in SERVED[form] else "cross_entropy"}
+    assert bool(heads) == ("head" in SERVED[form])
     assert ("flashloss" not in compiler) == ("lifted" in SERVED[form])
     assert "softmax" not in compiler and "logsumexp" not in compiler
     if "head" in SERVED[form]:
@@ -232,7 +251,7 @@ def test_served(device, override, compiler, calls, form):
 
 @pytest.mark.parametrize(
     "form",
-    [form for form, how in SERVED.items() if "lifted" in how],
+    [form for form, how in SERVED.items() if how == "lifted head"] + [nanogpt, shifted_logits],
     ids=lambda form: form.__name__,
 )
 def test_float32_is_exact(override, device, compiler, form):
@@ -288,6 +307,24 @@ def unreduced_float32(h, w, b, t):
     return flat(F.linear(h, w), t, reduction="none")
 
 
+def written_after_the_loss(h, w, b, t):
+    logits = F.linear(h, w)
+    return flat(logits, t), logits.detach().zero_()
+
+
+def returned_softcap_and_tempered(h, w, b, t):
+    logits = F.linear(h, w).tanh()
+    return flat(logits / 2, t), logits
+
+
+def last_tokens(h, w, b, t):
+    return flat((h @ w.T.contiguous())[:, -3:].contiguous(), t[:, -3:].contiguous())
+
+
+def first_rows_gathered(h, w, b, t):
+    return F.linear(h, w).log_softmax(-1).gather(-1, t[:, :4, None])
+
+
 def probabilities(h, w, b, t):
     logits = F.linear(h, w).flatten(0, 1)
     return F.cross_entropy(logits, logits.detach().flip(0).softmax(-1))
@@ -313,6 +350,10 @@ LEFT = {
     written_after_log_softmax: "operands change on the way",
     returned_and_followed_by_much: "logits are returned, and much follows the loss",
     unreduced_float32: "float32 logits without the one-pass gradient",
+    returned_softcap_and_tempered: FUSED,
+    written_after_the_loss: "operands change before the backward",
+    last_tokens: "Inductor holds only a slice of the logits",
+    first_rows_gathered: "gather may leave rows out",
     probabilities: "probability targets",
     under_a_transform: "tensor subclass",
     in_a_branch: "inside a higher-order operator",
@@ -329,38 +370,46 @@ def test_left_with_its_reason(device, override, compiler, form):
     assert "flashloss" not in compiler
 
 
+def test_graph_that_the_rewrite_trips_over_runs_as_stock(device, override, compiler, monkeypatch):
+    monkeypatch.setattr(rewrite, "absorb", lambda loss, timeline: loss.root.args[9])
+    assert_like_stock(torch.compile(torchtitan, fullgraph=True), torchtitan, draw(device))
+    assert outcomes() == (0, {"graph not understood": 1})
+
+
+def test_keywords_with_the_switch_off(device, compiler):
+    compiled = torch.compile(by_numpy_keyword, fullgraph=True)
+    assert_like_stock(compiled, by_numpy_keyword, draw(device))
+    assert outcomes() == (0, {})
+
+
 def test_size_decides_between_inductor_the_loss_and_the_head(
-    device,
-    override,
-    compiler,
-    calls,
-    monkeypatch,
+    device, override, compiler, heads, monkeypatch
 ):
-    monkeypatch.setattr(policy, "FEWEST_LOGITS", 300)
-    monkeypatch.setattr(policy, "FEWEST_HEAD_LOGITS", 400)
+    monkeypatch.setattr(policy, "FEWEST_LOGITS", 3 * STEPS * CLASSES)
+    monkeypatch.setattr(policy, "FEWEST_HEAD_LOGITS", 4 * STEPS * CLASSES)
     compiled = torch.compile(torchtitan, dynamic=False)
-    for batch, expected in [(2, set()), (3, {"cross_entropy"}), (4, {"linear_cross_entropy"})]:
-        calls.clear()
-        assert_like_stock(compiled, torchtitan, draw(device, batch=batch))
-        assert calls == expected
-        assert outcomes() == ((1, {}) if expected else (0, {"small loss": 1}))
+    for batch, outcome in [(2, (0, {"small loss": 1})), (3, (1, {})), (4, (1, {}))]:
+        assert_like_stock(compiled, torchtitan, draw(device, torch.bfloat16, batch))
+        assert outcomes() == outcome and bool(heads) == (batch == 4)
 
 
-def test_float32_bias_leaves_the_head_in_the_type_of_autocast(
-    device, override, compiler, monkeypatch
+def test_head_whose_sums_outweigh_the_logits_is_left(device, override, compiler):
+    compiled = torch.compile(followed_by_much, fullgraph=True)
+    assert_like_stock(compiled, followed_by_much, draw(device, torch.bfloat16, batch=1))
+    assert outcomes() == (0, {"Inductor writes the gradient over the logits": 1})
+
+
+@pytest.mark.parametrize("dtype, offset", [(torch.float16, -1e5), (torch.bfloat16, 300)], ids=str)
+def test_float32_bias_after_an_autocast_head_is_not_rounded(
+    device, override, compiler, heads, dtype, offset
 ):
     def bart(h, w, b, t):
-        with torch.autocast(device, torch.bfloat16):
-            return flat(F.linear(h, w) + b, t)
+        bias = b + offset * (torch.arange(CLASSES, device=device) % 2)
+        with torch.autocast(device, dtype):
+            return flat(F.linear(h, w) + bias, t, label_smoothing=0.1)
 
-    def record(*arguments, **keywords):
-        types.append(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device))
-        return flashloss.linear_cross_entropy(*arguments, **keywords)
-
-    types = []
-    monkeypatch.setattr(replacement, "linear_cross_entropy", record)
-    assert_like_stock(torch.compile(bart, fullgraph=True), bart, draw(device), torch.bfloat16)
-    assert set(types) == {torch.bfloat16}
+    assert_like_stock(torch.compile(bart, fullgraph=True), bart, draw(device), dtype)
+    assert outcomes() == (1, {}) and set(heads) == {dtype}
 
 
 def test_float32_bias_is_not_rounded_into_a_16_bit_head(device, override, compiler):
@@ -382,11 +431,11 @@ def test_write_through_out_is_kept(device, override, compiler):
     torch.testing.assert_close(result, logits.log_softmax(-1).gather(-1, index))
 
 
-def test_unreduced_head_runs_if_it_may_keep_its_logits(device, override, compiler, calls):
+def test_unreduced_head_runs_if_it_may_keep_its_logits(device, override, compiler, heads):
     with flashloss.configure(max_saved_bytes=1 << 20):
         compiled = torch.compile(log_softmax_and_gather)
         assert_like_stock(compiled, log_softmax_and_gather, draw(device))
-    assert calls == {"linear_cross_entropy"}
+    assert outcomes() == (1, {}) and heads
 
 
 def test_several_losses_are_lifted_together(device, override, compiler):

@@ -147,18 +147,21 @@ def test_symbolic_options(device, override, compiler):
             assert_like_stock(compiled, model, draw(device))
         assert outcomes() == outcome
 
+    # Taking the value of a symbolic factor would cost a compilation for each other one.
+    left = (0, {"Inductor fuses the logits into the loss": 1})
+    check(left)
+    model.cap = 0.5
+    check(left, "fail_on_recompile")
+
+    model.forward = lambda h, w, b, t: model.share * model.loss(F.linear(h.sin(), w).mT, t)
+    compiled = torch.compile(model.forward, fullgraph=True, dynamic=True)
+    compiler.graphs.clear()
     check((1, {}))
     assert "flashloss" not in compiler and "mm.default" not in compiler
     model.share = 0.25
     check((1, {}), "fail_on_recompile")
     model.loss.label_smoothing, model.loss.ignore_index = 0.3, 2
     check((1, {}))
-    # A factor that changes must not cost a compilation for each value.
-    left = (0, {"Inductor fuses the logits into the loss": 1})
-    model.cap = 1.5
-    check(left)
-    model.cap = 0.5
-    check(left, "fail_on_recompile")
 
 
 def test_sizes_of_the_logits_do_not_keep_them_alive(device, override, compiler):
@@ -196,7 +199,9 @@ def test_logits_from_outside_that_were_written_to(device, override, compiler):
         return lambda h, w, b, t: loss(F.linear(h, w).add_(b)[1:], t.clone().clamp_(min=2)[1:])
 
     compiled = torch.compile(loss, fullgraph=True)
-    assert_like_stock(around(compiled), around(loss), draw(device, torch.bfloat16))
+    # Only on CUDA can the override give a float32 loss of 16-bit logits.
+    arguments = draw(device, torch.bfloat16 if device == "cuda" else torch.float32)
+    assert_like_stock(around(compiled), around(loss), arguments)
     assert outcomes() == (1, {}) and not compiler.graphs
 
 
@@ -333,6 +338,35 @@ def test_ddp_with_its_split_graphs(device, override, tiny_losses_count, one_rank
     counters.clear()
     assert_trains_alike(Model().to(device), wrap, lambda model, tokens: model(tokens), device)
     assert counters["aot_autograd"]["total"] > 1
+
+
+class Shifted(Model):
+    def forward(self, tokens):
+        logits = self.head(self.layers(self.embedding(tokens)))[:, :-1].float()
+        return F.cross_entropy(logits.reshape(-1, CLASSES), tokens[:, 1:].reshape(-1))
+
+
+def test_ddp_with_changing_lengths(device, override, compiler, one_rank, monkeypatch):
+    monkeypatch.setattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1000)
+    model = Shifted().to(device)
+    reference = copy.deepcopy(model).double()
+    compiled = torch.compile(torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.001))
+
+    def train(network, tokens):
+        network.zero_grad()
+        loss = network(tokens)
+        loss.backward()
+        return loss, [parameter.grad for parameter in network.parameters()]
+
+    for length, stance in [(7, "default"), (10, "default"), (13, "fail_on_recompile")]:
+        tokens = torch.randint(CLASSES, (3, length)).to(device)
+        with switched_off():
+            expected = train(reference, tokens)
+        flashloss.reset_stats()
+        with torch.compiler.set_stance(stance):
+            assert_agree(train(compiled, tokens), expected)
+        assert outcomes() == (1, {})
+    assert len(compiler.graphs) > 2  # DDP has split them.
 
 
 def test_fsdp2(device, override, compiler, one_rank):

@@ -2,7 +2,7 @@
 
 `rewrite` drives the rest. `patterns` finds a loss, `absorption` widens it towards the head,
 `policy` decides whether it is worth serving, `replacement` swaps it for our call, and `lifting`
-moves that call out of the graph.
+moves that call out of the graph. `waiting` limits what such calls hold.
 """
 
 from typing import Any

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from .._folding import (
     Bias,
@@ -15,17 +15,21 @@ from .._folding import (
     Slice,
     Step,
     Tanh,
-    can_join_head,
     is_whole,
     read_step,
 )
 from .loss import Head, Loss
-from .nodes import are_same_sizes, arguments_of, count_elements, name_of, readers_of, value_of
+from .nodes import (
+    are_same_sizes,
+    arguments_of,
+    count_elements,
+    input_of,
+    name_of,
+    readers_of,
+    value_of,
+)
 from .timeline import Timeline
-from .torch_internals import hint, is_plain, source_line
-
-# For each line of the program, the first value of each of its symbolic factors.
-_first_factors: dict[tuple[str, str], float] = {}
+from .torch_internals import is_plain
 
 
 def absorb(loss: Loss, timeline: Timeline) -> None:
@@ -33,7 +37,7 @@ def absorb(loss: Loss, timeline: Timeline) -> None:
     while True:
         node = loss.logits
         if loss.class_dim == 1 and _moves_last_dim_to_classes(node):
-            source: Any = node.args[0]
+            source = input_of(node)
             if not can_move(node, [source], loss, timeline):
                 break
             loss.class_dim = -1
@@ -116,8 +120,8 @@ def _read_node(node: Node) -> tuple[Any, Step | None]:
     shapes = [value.shape for value in value_of(node.all_input_nodes) if hasattr(value, "shape")]
     if None in map(count_elements, shapes):  # The rules could not compare such sizes.
         return None, None
-    arguments = map_arg(node.args, lambda argument: _number_or_value(argument, node))
-    keywords = value_of(node.kwargs)
+    # A symbolic factor matches no rule. Taking its value would compile anew for each other one.
+    arguments, keywords = value_of((node.args, node.kwargs))
     if name_of(node) == "to" and keywords.keys() <= {"dtype", "device"}:
         arguments, keywords = (*arguments, *keywords.values()), {}
     for source in node.all_input_nodes:
@@ -128,27 +132,14 @@ def _read_node(node: Node) -> tuple[Any, Step | None]:
     return None, None
 
 
-def _number_or_value(argument: Node, user: Node) -> Any:
-    """Under dynamic shapes even a model's softcap is symbolic, while an option must be a number.
-
-    Taking its value compiles anew for each other value, so that stops once it has changed.
-    """
-    value = value_of(argument)
-    if name_of(user) in ("mul", "div", "truediv") and isinstance(value, torch.SymFloat):
-        first = _first_factors.setdefault((source_line(user), user.name), hint(value))
-        if first is not None and first == hint(value):
-            return float(value)
-    return value
-
-
 def _moves_last_dim_to_classes(node: Node) -> bool:
-    if name_of(node) not in ("transpose", "permute", "movedim", "mT") or not node.args:
+    if name_of(node) not in ("transpose", "permute", "movedim", "mT"):
         return False
 
     def moved(numbers: Any) -> tuple[Any, ...]:
         return numbers[0], numbers[-1], *numbers[1:-1]
 
-    source, result = value_of(node.args[0]), value_of(node)
+    source, result = value_of(input_of(node)), value_of(node)
     return are_same_sizes(moved(source.shape), result.shape) and are_same_sizes(
         moved(source.stride()), result.stride()
     )
@@ -173,7 +164,7 @@ def _read_head(loss: Loss, timeline: Timeline) -> Head | None:
         transposed: Any = node.args[1]
         if name_of(transposed) not in ("t", "T", "mT"):
             return None
-        hidden, weight, bias = node.args[0], transposed.args[0], None
+        hidden, weight, bias = node.args[0], input_of(transposed), None
         if not can_move(transposed, [weight], loss, timeline):
             return None
         absorbed.append(transposed)
@@ -181,14 +172,15 @@ def _read_head(loss: Loss, timeline: Timeline) -> Head | None:
         return None
     operands = [operand for operand in (hidden, weight, bias) if operand is not None]
     dtype = value_of(node).dtype
+    is_wide = added_bias is not None and value_of(added_bias).dtype != dtype
     autocasts = value_of(weight).dtype != dtype
     fits = (
         value_of(weight).ndim == 2
         and (bias is None or (added_bias is None and _has_one_for_each_row(bias, weight)))
-        and (added_bias is None or can_join_head(value_of(added_bias), dtype, autocasts))
+        and (not is_wide or (autocasts and value_of(added_bias).dtype == torch.float32))
         and can_move(node, operands, loss, timeline)
     )
-    head = Head(hidden, weight, bias or added_bias, classes, dtype, [*absorbed, node])
+    head = Head(hidden, weight, bias or added_bias, classes, dtype, [*absorbed, node], is_wide)
     return head if fits else None
 
 

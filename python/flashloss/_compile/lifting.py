@@ -18,6 +18,7 @@ from .nodes import (
     IN_PLACE_ARITHMETIC,
     VIEWS,
     count_elements,
+    input_of,
     name_of,
     needs_gradient,
     tensors_of,
@@ -35,7 +36,8 @@ def can_lift(timeline: Timeline, losses: Mapping[Node, list[Node]], longest_tail
     tail = _with_dependents(timeline, losses)
     followers = [node for node in tail if node not in losses]
     return (
-        not timeline.modes[timeline.end].autocasts
+        # A body that needs no gradient would forget a change of mode that outlasts the graph.
+        timeline.modes[timeline.end] == timeline.first_mode
         and all(_is_cheap(node, tail) for node in followers)
         and sum(name_of(node) not in VIEWS for node in followers) <= longest_tail
         and all(
@@ -58,7 +60,7 @@ def _is_cheap(node: Node, tail: Collection[Node]) -> bool:
     name = name_of(node)
     if name in VIEWS | IN_PLACE_ARITHMETIC:
         # The tail must write to none of the body's tensors, not even through a view.
-        is_known = bool(node.args) and node.args[0] in tail
+        is_known = input_of(node) in tail
     else:
         is_known = name in ARITHMETIC
     counts = [count_elements(tensor.shape) for tensor in tensors_of(node)]
@@ -106,7 +108,6 @@ class Tail:
             self._copies[node] = self._copy(node)
         self._graph.output(map_arg(timeline.end.args[0], self._get))
         self._run = GraphModule(torch.nn.Module(), self._graph).forward
-        timeline.end.args = (tuple(self._body_results),)
         # A CUDA graph without a backward of its own reuses its results' memory at the next call,
         # while the backward of a loss on a frozen body may still be waiting to read them.
         self._clones_results = (
@@ -114,9 +115,27 @@ class Tail:
             and any(map(needs_gradient, losses))
             and not any(map(needs_gradient, self._body_results))
         )
+        timeline.end.args = (tuple(self._body_results),)
         for node in reversed(moved):
             graph.erase_node(node)
         self.copied = list(self._copies)
+        self._device = tensors_of(next(iter(losses)))[0].device
+        # Dynamo passes a Python float that changes as a tensor, and reads it with `item`.
+        self._floats = [
+            input_of(node)
+            for node in self.copied
+            if name_of(node) == "item" and isinstance(value_of(node), torch.SymFloat)
+        ]
+
+    def use_floats_in_body(self) -> None:
+        """Dynamo compiles anew for each value of a float that the body does not compute with."""
+        end = self._timeline.end
+        with end.graph.inserting_before(end):
+            for number in self._floats:
+                one = end.graph.call_function(torch.ones, ((),), {"device": self._device})
+                item = end.graph.call_method("item", (number,))
+                self._body_results.append(end.graph.call_function(operator.mul, (one, item)))
+        end.args = (tuple(self._body_results),)
 
     def after(self, body: Callable[..., Any]) -> Callable[..., Any]:
         """The function that stands for the whole graph."""
@@ -168,7 +187,7 @@ class Tail:
 
 
 def _is_view_of_input(node: Node) -> bool:
-    source = node.args[0] if name_of(node) in ("view", "flatten", "unsqueeze") else None
+    source = input_of(node) if name_of(node) in ("view", "flatten", "unsqueeze") else None
     return isinstance(source, Node) and (source.op == "placeholder" or _is_view_of_input(source))
 
 

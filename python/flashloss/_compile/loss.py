@@ -26,6 +26,8 @@ class Head(NamedTuple):
     dtype: torch.dtype
     """The type of the matrix product, which autocast may have chosen."""
     absorbed: list[Node]
+    has_wide_bias: bool = False
+    """The bias is added in float32, after a product in 16 bits."""
 
 
 @dataclass(eq=False)
@@ -44,6 +46,8 @@ class Loss:
     label_smoothing: Any = 0.0
     negated: bool = False
     """The root is a log-probability."""
+    gathered: Node | None = None
+    """The rows from which the program picks the target, if it does so with `gather`."""
     scaling: Scaling = field(default_factory=Scaling)
     learned_scale: Node | None = None
     """A 0-dim tensor that multiplies the logits, or divides them, before `scaling`."""
@@ -51,6 +55,8 @@ class Loss:
     token_slices: tuple[slice, ...] = ()
     """The part of the tokens of `logits` that `target` describes."""
     head: Head | None = None
+    shares_head: bool = False
+    """Another loss of the graph has a head with the same weight."""
     is_chunked_head: bool = False
     """The program called torch's own chunked head, so `logits` stands for its hidden states."""
     is_returned: bool = False

@@ -24,6 +24,8 @@ ARITHMETIC = frozenset(
 IN_PLACE_ARITHMETIC = frozenset("add_ div_ iadd imul isub itruediv mul_ sub_".split())
 # Newer releases record these attributes as operators.
 _TRANSPOSITIONS = {"aten.numpy_T": "T", "aten.mT": "mT"}
+# torch's functions also take NumPy's names for their arguments.
+_NUMPY_KEYWORDS = dict(a="input", x="input", x1="input", axis="dim", keepdims="keepdim")
 
 
 def value_of(argument: Any) -> Any:
@@ -45,7 +47,7 @@ def name_of(node: Any) -> str:
     if transposition := _TRANSPOSITIONS.get(qualified_name(node)):
         return transposition
     name = getattr(node.target, "__name__", "")
-    homes = (F, torch, operator)
+    homes = (F, torch, torch.Tensor, operator)
     return name if any(getattr(home, name, None) is node.target for home in homes) else ""
 
 
@@ -57,7 +59,13 @@ def qualified_name(node: Node) -> str:
 
 def arguments_of(node: Node, **defaults: Any) -> dict[str, Any]:
     """A call's arguments by name, given the names and defaults in their order."""
-    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+    keywords = {_NUMPY_KEYWORDS.get(name, name): value for name, value in node.kwargs.items()}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | keywords
+
+
+def input_of(node: Node) -> Any:
+    """A call's first argument, whether it was given by position or as `input`."""
+    return arguments_of(node, input=None)["input"]
 
 
 def is_size_query(node: Node) -> bool:
@@ -83,6 +91,12 @@ def count_elements(shape: Sequence[Any]) -> int | None:
     """By the sizes of the call that is being compiled. None if they depend on a tensor's data."""
     sizes = [hint(size) for size in shape]
     return None if None in sizes else math.prod(sizes)
+
+
+def is_contiguous(tensor: torch.Tensor) -> bool:
+    """Unlike the method, this puts no guard on symbolic sizes."""
+    strides = [math.prod(tensor.shape[dim + 1 :]) for dim in range(tensor.ndim)]
+    return are_same_sizes(tensor.stride(), strides)
 
 
 def are_same_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:

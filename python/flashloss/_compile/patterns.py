@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from .loss import Head, Loss, Refusal
-from .nodes import are_same_sizes, arguments_of, name_of, readers_of, value_of
+from .nodes import are_same_sizes, arguments_of, input_of, name_of, readers_of, value_of
 from .torch_internals import chunked_head_call
 
 _POINTWISE = (
@@ -86,7 +86,7 @@ def _read_chunked_head(node: Node, operator: Node, call: dict[str, Any]) -> Loss
 def _read_log_probability(node: Node) -> Loss | None:
     """`logits.log_softmax(-1).gather(-1, index)`"""
     gathered = _read_gather(node)
-    loss = gathered and Loss(node, *gathered, negated=True)
+    loss = gathered and Loss(node, *gathered, negated=True, gathered=gathered[0])
     return loss if loss and _absorb_log_softmax(loss) else None
 
 
@@ -100,8 +100,8 @@ def _read_difference(node: Node) -> Loss | None:
     if name_of(total) != "logsumexp":
         return None
     absorbed = [picked, total]
-    if name_of(picked) == "squeeze" and picked.args:
-        absorbed.append(picked.args[0])
+    if name_of(picked) == "squeeze":
+        absorbed.append(input_of(picked))
     gathered = _read_gather(absorbed[2] if len(absorbed) > 2 else picked)
     call = arguments_of(total, input=None, dim=None, keepdim=False)
     fits = (
@@ -110,11 +110,13 @@ def _read_difference(node: Node) -> Loss | None:
         and _is_dim(call["dim"], -1, call["input"])
         and are_same_sizes(value_of(picked).shape, value_of(total).shape)
     )
-    return Loss(node, *gathered, absorbed, negated=negated) if gathered and fits else None
+    if not (gathered and fits):
+        return None
+    return Loss(node, *gathered, absorbed, negated=negated, gathered=gathered[0])
 
 
 def _read_gather(node: Any) -> tuple[Node, Node] | None:
-    """The rows and the index, if `node` takes one class from every row."""
+    """The rows and the index, if `node` takes one class from each of some rows."""
     if name_of(node) != "gather":
         return None
     call = arguments_of(node, input=None, dim=None, index=None, sparse_grad=False)
@@ -122,7 +124,7 @@ def _read_gather(node: Any) -> tuple[Node, Node] | None:
     fits = (
         not call["sparse_grad"]
         and _is_dim(call["dim"], -1, rows)
-        and are_same_sizes(value_of(index).shape, (*value_of(rows).shape[:-1], 1))
+        and are_same_sizes(value_of(index).shape[-1:], (1,))
     )
     return (rows, index) if fits else None
 
@@ -130,8 +132,8 @@ def _read_gather(node: Any) -> tuple[Node, Node] | None:
 def _absorb_log_softmax(loss: Loss) -> bool:
     node: Any = loss.logits
     while name_of(node) in ("view", "reshape", "flatten") and loss.class_dim == -1:
-        source = node.args[0] if node.args else None
-        if source is None or not _has_same_rows(value_of(source), value_of(node)):
+        source = input_of(node)
+        if not _has_same_rows(value_of(source), value_of(node)):
             return False
         loss.absorbed.append(node)
         node = source

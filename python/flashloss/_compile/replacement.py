@@ -3,12 +3,17 @@
 import sys
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
 from .._functional import LossOptions, cross_entropy, linear_cross_entropy
+from .._settings import read_setting
+from . import policy
 from .loss import Loss
 from .nodes import value_of
+from .torch_internals import is_tracing
+from .waiting import is_gradient_waiting, note_waiting_gradient
 
 
 def run_loss(
@@ -18,6 +23,9 @@ def run_loss(
     head_bias: Tensor | None,
     head_classes: int | None,
     head_dtype: torch.dtype | None,
+    has_wide_bias: bool,
+    uses_override: bool,
+    may_hold_logits: bool,
     class_dim: int,
     token_bounds: list[int],
     weight: Tensor | None,
@@ -32,8 +40,8 @@ def run_loss(
     result_dims: int,
     result_dtype: torch.dtype,
 ) -> Tensor:
-    """`input` is the logits, or with a head the hidden states. `Loss` explains the rest."""
-    samples = list(input.shape)
+    """`input` is the logits, or with a head the hidden states. `Loss` and `policy` say more."""
+    device, samples = input.device.type, list(input.shape)
     del samples[class_dim]
     part = tuple(map(slice, token_bounds[::2], token_bounds[1::2]))
     if part:  # Ignore the other tokens, since a slice of the logits costs a copy of their gradient.
@@ -52,24 +60,54 @@ def run_loss(
         "logit_scale": scale,
         "softcap": softcap,
     }
-    if head_weight is None:
-        loss = cross_entropy(input, labels, weight, dim=class_dim, **options)
-    else:
-        head_bias = None if head_bias is None else head_bias.flatten()
+    if head_weight is not None:
+        assert head_dtype is not None
+        # These copies are what stock's backward reads, so a program may write to the originals.
+        hidden, matrix = input.to(head_dtype), head_weight.to(head_dtype)
+        if head_bias is not None:
+            head_bias = head_bias.flatten().to(torch.float32 if has_wide_bias else head_dtype)
+            head_bias = head_bias[:head_classes].clone()
         if head_classes is not None:
-            head_weight = head_weight[:head_classes]
-            head_bias = None if head_bias is None else head_bias[:head_classes]
-        # The head was perhaps under autocast, whether or not the loss is.
-        casts = any(
-            t is not None and t.dtype != head_dtype for t in (input, head_weight, head_bias)
-        )
-        with torch.autocast(input.device.type, head_dtype if casts else None, enabled=casts):
+            matrix = matrix[:head_classes]
+        # Only under autocast does the head take a bias of another type.
+        with torch.autocast(device, head_dtype if has_wide_bias else None, enabled=has_wide_bias):
             loss = linear_cross_entropy(
-                input, head_weight, labels, linear_bias=head_bias, weight=weight, **options
+                hidden,
+                matrix,
+                labels,
+                linear_bias=head_bias,
+                logits_dtype=torch.float32 if has_wide_bias else None,
+                max_saved_bytes=_bytes_to_keep(hidden, matrix, reduction),
+                weight=weight,
+                **options,
             )
+    elif uses_override and not (may_hold_logits and is_gradient_waiting()):
+        rows = (input.flatten(0, -2), labels.flatten()) if class_dim == -1 else (input, labels)
+        # CUDA's autocast asks the override for a float32 loss, and makes no copy of the logits.
+        with torch.autocast(device, enabled=result_dtype != input.dtype):
+            loss = F.cross_entropy(
+                *rows,
+                None if weight is None else weight.to(result_dtype),
+                ignore_index=ignore_index,
+                reduction=reduction,
+                label_smoothing=label_smoothing,
+            )
+        note_waiting_gradient(loss)
+        loss = loss.view(samples) if reduction == "none" else loss
+    else:
+        loss = cross_entropy(input, labels, weight, dim=class_dim, inplace_backward=True, **options)
     if reduction == "none":
         loss = (loss[part] if part else loss).reshape(target.shape[:result_dims]).contiguous()
     return (-loss if negated else loss).to(result_dtype)
+
+
+def _bytes_to_keep(hidden: Tensor, weight: Tensor, reduction: str) -> int | None:
+    """Has a head keep its logits where they are smaller than its float32 sum for the weight."""
+    # A traced head always keeps the sum.
+    if reduction == "none" or is_tracing() or read_setting("max_saved_bytes") is not None:
+        return None
+    tokens = hidden.shape[:-1].numel()
+    return 4 * weight.numel() if tokens * hidden.element_size() <= 4 * weight.shape[1] else None
 
 
 # As an operator it can be part of a cached graph. AOTAutograd traces through it.
@@ -79,7 +117,7 @@ _library.impl("loss", run_loss, "CompositeImplicitAutograd")
 LOSS_OPERATOR = torch.ops.flashloss_compile.loss.default
 
 
-def replace(loss: Loss) -> Node:
+def replace(loss: Loss, is_lifted: bool) -> Node:
     """Returns the new node. The absorbed nodes stay, in case that others use them."""
     root, head, result = loss.root, loss.head, value_of(loss.root)
     bounds = [
@@ -92,6 +130,9 @@ def replace(loss: Loss) -> Node:
         head.hidden if head else loss.logits,
         loss.target,
         *((head.weight, head.bias, head.classes, head.dtype) if head else [None] * 4),
+        head is not None and head.has_wide_bias,
+        policy.uses_override(loss, is_lifted),
+        policy.may_hold_logits(loss),
         loss.class_dim,
         bounds,
         loss.weight,

@@ -1,7 +1,7 @@
 """Rewrites Dynamo's graph on its way to Inductor, before AOTAutograd and its cache see it."""
 
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -14,7 +14,7 @@ from . import policy, torch_internals
 from .absorption import absorb
 from .lifting import Tail, can_lift
 from .loss import Loss, Refusal
-from .nodes import is_size_query, name_of, value_of
+from .nodes import is_size_query, name_of, tensors_of, value_of
 from .patterns import read_loss
 from .replacement import replace
 from .timeline import Timeline
@@ -35,37 +35,62 @@ class _Choices:
 choices = _Choices()
 
 
+class _Plan(NamedTuple):
+    """What to change in one graph."""
+
+    module: GraphModule
+    losses: list[Loss]
+    lifted: list[Node]
+    """The roots of some of the losses, and direct calls."""
+
+
 def compile_graph(
     module: GraphModule, compile_with_inductor: Callable[[], Compiled], uses_cuda_graphs: bool
 ) -> Compiled:
     """Changes `module` in place, and returns the function that stands for it."""
     outcomes: Outcomes = []
-    place = policy.Place(uses_cuda_graphs, is_checkpointed=False)
-    losses = _find_losses(module, outcomes)
-    calls = [n for n in module.graph.nodes if policy.direct_call_gains_by_lifting(n, place)]
-    if any(map(torch_internals.starts_transform, module.graph.nodes)):
-        outcomes += [(_device_of(loss.root), "transform") for loss in losses]
-        losses, calls = [], []
-    if losses or calls:
-        torch_internals.guard_frame_on(__name__, "choices", "now")
-    if not read_setting("compiled_code"):
-        outcomes += [(_device_of(loss.root), "compiled_code is off") for loss in losses]
-        losses, calls = [], []
-    losses = [loss for loss in losses if is_enabled(_device_of(loss.root))]
+    try:
+        plans = list(_plan_graphs(module, uses_cuda_graphs, outcomes))
+    except Exception:  # Planning changes nothing, so Inductor can have whatever it trips over.
+        is_cuda = any(tensor.is_cuda for node in module.graph.nodes for tensor in tensors_of(node))
+        plans, outcomes = [], [("cuda" if is_cuda else "cpu", "graph not understood")]
 
-    for region in dict.fromkeys(_checkpointed_regions(module)):
-        if own := [loss for loss in losses if loss.root.graph is region.graph]:
-            _rewrite(region, own, [], place._replace(is_checkpointed=True), outcomes)
-    own = [loss for loss in losses if loss.root.graph is module.graph]
-    tail = _rewrite(module, own, calls, place, outcomes) if own or calls else None
-
+    tail = None
+    for plan in plans:  # Only the last, which is for `module` itself, can have a tail.
+        tail = _carry_out(plan, uses_cuda_graphs)
     if tail is None:
         compiled = compile_with_inductor()
     elif all(node.op in ("placeholder", "output") for node in module.graph.nodes):
         compiled = tail.after(lambda *inputs: ())
     else:
+        tail.use_floats_in_body()
+        module.recompile()
         compiled = tail.after(compile_with_inductor())
     return _counting(compiled, outcomes) if outcomes else compiled
+
+
+def _plan_graphs(
+    module: GraphModule, uses_cuda_graphs: bool, outcomes: Outcomes
+) -> Iterator[_Plan]:
+    place = policy.Place(uses_cuda_graphs, is_checkpointed=False)
+    losses = _find_losses(module, outcomes)
+    calls = [n for n in module.graph.nodes if policy.direct_call_gains_by_lifting(n, place)]
+    if any(map(torch_internals.starts_transform, module.graph.nodes)):
+        outcomes += [(_device_of(loss.root), "transform") for loss in losses]
+        return
+    if losses or calls:
+        torch_internals.guard_frame_on(__name__, "choices", "now")
+    if not read_setting("compiled_code"):
+        outcomes += [(_device_of(loss.root), "compiled_code is off") for loss in losses]
+        return
+    losses = [loss for loss in losses if is_enabled(_device_of(loss.root))]
+
+    for region in dict.fromkeys(_checkpointed_regions(module)):
+        if own := [loss for loss in losses if loss.root.graph is region.graph]:
+            yield _plan(region, own, [], place._replace(is_checkpointed=True), outcomes)
+    own = [loss for loss in losses if loss.root.graph is module.graph]
+    if own or calls:
+        yield _plan(module, own, calls, place, outcomes)
 
 
 def _device_of(node: Node) -> str:
@@ -95,13 +120,13 @@ def _find_losses(module: GraphModule, outcomes: Outcomes) -> list[Loss]:
     return [loss for loss in losses if _device_of(loss.root) in ("cuda", "cpu")]
 
 
-def _rewrite(
+def _plan(
     module: GraphModule,
     found: list[Loss],
     direct_calls: list[Node],
     place: policy.Place,
     outcomes: Outcomes,
-) -> Tail | None:
+) -> _Plan:
     timeline = Timeline(module.graph)
     losses = []
     for loss in found:
@@ -112,30 +137,42 @@ def _rewrite(
                 policy.check_order(loss, timeline)
                 absorb(loss, timeline)
                 policy.check_readers(loss)
+            policy.check_later_writes(loss, timeline)
             losses.append(loss)
         except Refusal as refusal:
             outcomes.append((_device_of(loss.root), str(refusal)))
 
-    lifted = _choose_lifted(losses, direct_calls, place, timeline)
-    absorbed: set[Node] = set()
-    # From the last, since a loss may be computed from an earlier one.
-    for loss in reversed(losses):
-        is_lifted = loss.root in lifted
+    weights = [loss.head.weight for loss in losses if loss.head]
+    for loss in losses:
+        loss.shares_head = loss.head is not None and weights.count(loss.head.weight) > 1
+
+    plan = _Plan(module, [], _choose_lifted(losses, direct_calls, place, timeline))
+    for loss in losses:
+        is_lifted = loss.root in plan.lifted
         try:
             if not policy.uses_head(loss, place, is_lifted):
                 loss.head = None
                 policy.check_without_head(loss, is_lifted)
+            outcomes.append((_device_of(loss.root), None))
+            plan.losses.append(loss)
         except Refusal as refusal:
             outcomes.append((_device_of(loss.root), str(refusal)))
-            continue
-        outcomes.append((_device_of(loss.root), None))
-        node = replace(loss)
+    return plan
+
+
+def _carry_out(plan: _Plan, uses_cuda_graphs: bool) -> Tail | None:
+    module, losses, lifted = plan
+    absorbed: set[Node] = set()
+    # From the last, since a loss may be computed from an earlier one.
+    for loss in reversed(losses):
+        is_lifted = loss.root in lifted
+        node = replace(loss, is_lifted)
         module.graph.erase_node(loss.root)
         absorbed.update(loss.absorbed, loss.head.absorbed if loss.head else [])
         if is_lifted:
             lifted[lifted.index(loss.root)] = node
 
-    tail = Tail(module.graph, lifted, absorbed, place.uses_cuda_graphs) if lifted else None
+    tail = Tail(module.graph, lifted, absorbed, uses_cuda_graphs) if lifted else None
     _erase_unused(module.graph, {*absorbed, *(tail.copied if tail else [])})
     module.recompile()
     return tail

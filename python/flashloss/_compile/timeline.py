@@ -14,6 +14,7 @@ from .nodes import (
     ARITHMETIC,
     IN_PLACE_ARITHMETIC,
     VIEWS,
+    input_of,
     is_size_query,
     name_of,
     qualified_name,
@@ -47,25 +48,33 @@ class Timeline:
         self._positions = {node: position for position, node in enumerate(self.nodes)}
         self._sees_writes = not any(map(torch_internals.hides_writes, self.nodes))
         self._redefined = {
-            id(value_of(node.args[0])) for node in self.nodes if name_of(node) in _REDEFINITIONS
+            id(value_of(input_of(node))) for node in self.nodes if name_of(node) in _REDEFINITIONS
         }
         self.modes: dict[Node, Mode] = {}
-        mode = Mode(torch.is_grad_enabled(), ())
+        self.first_mode = mode = Mode(torch.is_grad_enabled(), ())
         for node in self.nodes:
             self.modes[node] = mode = _mode_after(node, mode)
 
     def holds(self, operand: Node, first: Node, last: Node) -> bool:
         """Whether an operation on `operand` gives the same at `last` as it would at `first`."""
-        between = self.nodes[self._positions[first] + 1 : self._positions[last]]
+        between = self._between(first, last)
+        return not any(map(_changes_state, between)) and not self.may_change(operand, first, last)
+
+    def may_change(self, operand: Node, first: Node, last: Node) -> bool:
+        """Whether something between `first` and `last` may write to `operand`."""
         tensors = tensors_of(operand)
         if any(id(tensor) in self._redefined for tensor in tensors):
-            return False
-        if any(map(torch_internals.has_unseen_effects, between)):
-            return False
-        if self._sees_writes and not any(map(torch_internals.was_written, tensors)):
             return True
         # A version tells that there was a write, but not when.
-        return all(_is_read_only(node) or _writes_elsewhere(node, tensors) for node in between)
+        return any(
+            _changes_state(node) or not self._sees_writes or torch_internals.was_written(alias)
+            for node in self._between(first, last)
+            for alias in _writable_by(node)
+            if any(_may_overlap(alias, tensor) for tensor in tensors)
+        )
+
+    def _between(self, first: Node, last: Node) -> list[Node]:
+        return self.nodes[self._positions[first] + 1 : self._positions[last]]
 
 
 def _mode_after(node: Node, mode: Mode) -> Mode:
@@ -78,12 +87,21 @@ def _mode_after(node: Node, mode: Mode) -> Mode:
     return mode
 
 
-def _writes_elsewhere(node: Node, tensors: list[torch.Tensor]) -> bool:
-    return name_of(node) in IN_PLACE_ARITHMETIC and not any(
-        written.untyped_storage() is tensor.untyped_storage()
-        for written in tensors_of(node)
-        for tensor in tensors
-    )
+def _changes_state(node: Node) -> bool:
+    return name_of(node) in _REDEFINITIONS or torch_internals.has_unseen_effects(node)
+
+
+def _writable_by(node: Node) -> list[torch.Tensor]:
+    if _is_read_only(node):
+        return []
+    if name_of(node) in IN_PLACE_ARITHMETIC:
+        return tensors_of(node)
+    return [tensor for operand in node.all_input_nodes for tensor in tensors_of(operand)]
+
+
+def _may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    are_plain = torch_internals.is_plain(first) and torch_internals.is_plain(second)
+    return not are_plain or first.untyped_storage() is second.untyped_storage()
 
 
 def _is_read_only(node: Node) -> bool:

@@ -21,6 +21,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NAMES = (
     "torch:_TorchCompileInductorWrapper.compiler_name",
     "torch:_C.DisableTorchFunction",
+    "torch:_C._autograd._top_saved_tensors_default_hooks",
     "torch:_C._functorch.is_functorch_wrapped_tensor",
     "torch:_C._set_grad_enabled",
     "torch.amp:_enter_autocast",
@@ -216,6 +217,11 @@ def is_watched() -> bool:
     )
 
 
+def hooks_saved_tensors() -> bool:
+    """Whether a checkpoint, or the like, takes what this thread saves for a backward."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def without_torch_function() -> Any:
     """Dynamo has already applied every `__torch_function__` to the nodes of its graph."""
     return torch._C.DisableTorchFunction()
@@ -264,10 +270,6 @@ def subgraph_of(node: Any) -> GraphModule | None:
     return value if isinstance(value, GraphModule) else None
 
 
-def source_line(node: Node) -> str:
-    return node.meta.get("stack_trace") or ""
-
-
 def sets_grad_mode(node: Node) -> bool:
     return node.target is torch._C._set_grad_enabled
 
@@ -293,8 +295,8 @@ def has_unseen_effects(node: Node) -> bool:
 
 
 def hides_writes(node: Node) -> bool:
-    """A write through `.data` leaves the tensor's version alone."""
-    return _target_name(node) == "_get_data_attr"
+    """Whether a write may leave a tensor's version as it was: through `.data`, or by a reset."""
+    return _target_name(node) == "_get_data_attr" or "version" in _target_name(node)
 
 
 def starts_transform(node: Node) -> bool:
