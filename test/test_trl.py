@@ -109,7 +109,7 @@ def test_types(device, form):
 def test_frozen_head_in_float32_peaks_no_higher_than_trls(dtype, device):
     """`cast_lm_head_to_fp32` widens the hidden states, and GRPOTrainer the head too."""
     hidden = torch.randn(256, 64, device=device, requires_grad=True)
-    weight = torch.randn(8192, 64, device=device, dtype=dtype)
+    weight = torch.randn(16384, 64, device=device, dtype=dtype)
     targets = torch.randint(len(weight), (len(hidden),), device=device)
 
     def step():
