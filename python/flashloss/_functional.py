@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from . import _library  # noqa: F401  (registers the operators)
-from ._arguments import index_to_ignore, operator_options
+from ._arguments import index_to_ignore, operator_options, sample_options
 from ._errors import explain_failure, require_tensors
 
 _ops = torch.ops.flashloss
@@ -265,3 +265,20 @@ def nll_loss(
     except Exception:
         explain_failure(nll_loss, locals())
         raise
+
+
+def cross_entropy_like_stock(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    normalizer: Tensor | float | None = None,
+) -> Tensor:
+    """`cross_entropy` over the last dimension, for a switch: it holds no more than stock does."""
+    options = sample_options(logits, ignore_index, reduction, None, normalizer)
+    return _ops._cross_entropy_holding_gradient.default(
+        logits, target, weight, dim=-1, label_smoothing=label_smoothing, **options
+    )

@@ -27,7 +27,7 @@ from .._compile.torch_internals import (
     writes_traced_to,
 )
 from .._folding import Select, Step, read_step
-from .._functional import cross_entropy
+from .._functional import cross_entropy, cross_entropy_like_stock
 from .._stats import count_fallback, count_fused
 from ._head_formula import Formula
 from ._lazy_tensor import LazyTensor, as_plain, become_plain, lazy_linear
@@ -208,7 +208,7 @@ def deferred_cross_entropy(logits: DeferredLogits, target: Tensor, **options: An
     """`flashloss.cross_entropy` over the last dimension, without the logits if it can."""
     with without_subclass_functions():
         if not _can_fold(logits):
-            return cross_entropy(logits._use_in(cross_entropy), target, dim=-1, **options)
+            return cross_entropy_like_stock(logits._use_in(cross_entropy), target, **options)
         loss = logits._fused_loss(target, options)
         logits.call.gave_loss = True
     count_fused("fuse_head")

@@ -49,11 +49,12 @@ class Formula(NamedTuple):
     def of_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> "Formula":
         device_type = hidden.device.type
         casts = torch.is_autocast_enabled(device_type) and hidden.dtype != torch.float64
+        dtype = torch.get_autocast_dtype(device_type) if casts else None
+        # Stock's backward reads autocast's copies and no bias, so no later write reaches those.
+        if dtype is not None:
+            hidden, weight = hidden.to(dtype), weight.to(dtype)
         return Formula(
-            _as_of_now(hidden),
-            _alias(weight),
-            None if bias is None else _as_of_now(bias),
-            torch.get_autocast_dtype(device_type) if casts else None,
+            _as_of_now(hidden), _alias(weight), None if bias is None else bias.clone(), dtype
         )
 
     def then(self, step: Step, dtype: torch.dtype) -> "Formula | None":

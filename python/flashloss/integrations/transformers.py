@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._devices import device_obstacle
 from .._errors import check_type
-from .._functional import cross_entropy
+from .._functional import cross_entropy_like_stock
 from .._stats import count_fallback, count_fused, runs_while_tracing
 from ._deferred_logits import DeferredLogits, deferred_cross_entropy
 from ._fused_head import Options, install
@@ -72,7 +72,7 @@ def causal_lm_loss(
         divisor = divisor.to(logits.device).reshape(())  # DataParallel makes it 1-D
     if isinstance(logits, DeferredLogits):
         return deferred_cross_entropy(logits, target, ignore_index=ignore_index, normalizer=divisor)
-    return cross_entropy(logits, target, dim=-1, ignore_index=ignore_index, normalizer=divisor)
+    return cross_entropy_like_stock(logits, target, ignore_index=ignore_index, normalizer=divisor)
 
 
 def _obstacle(logits: Tensor) -> str | None:
