@@ -15,6 +15,7 @@ from surroundings import (
     RECOMPUTING,
     RELEASES,
     TOUCHES,
+    UNSEEN_WRITES,
     UPSTREAMS,
     WRAPPERS,
     WRITES,
@@ -159,7 +160,8 @@ class TermRun:
         return (loss,)
 
     def change(self, tensor):
-        if self.side == OURS or self.term.change in WRITES:  # stock may crash on the others
+        # Stock may crash on a release.
+        if self.side == OURS or self.term.change in WRITES | UNSEEN_WRITES:
             context = torch.inference_mode() if tensor.is_inference() else contextlib.nullcontext()
             with context, torch.set_grad_enabled(torch.is_grad_enabled() and not tensor.is_leaf):
                 ALL_CHANGES[self.term.change](tensor)

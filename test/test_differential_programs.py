@@ -72,8 +72,9 @@ class Draw(random.Random):
         optional, exponent = ALL_FORMS[term.form].optional, self.randint(-112, 100)
         term = replace(term, coefficient=2.0**exponent * 0.625, depth=self.choice((0, 40, 80)))
         if "weight" in optional and "normalizer" not in optional and self.chance(0.5):
-            product = self.randint(max(-112, exponent - 100), min(100, exponent + 100))
-            term = replace(term, weight_scale=2.0 ** (product - exponent))
+            # Both their product and, for a mean, their quotient stay in range, as stock needs.
+            room = max(100 - abs(exponent), 0)
+            term = replace(term, weight_scale=2.0 ** self.randint(-room, room))
         return term
 
     def disturbed(self, term):
@@ -160,6 +161,8 @@ class Draw(random.Random):
             )
             for _ in range(self.choice((1, 2, 5)))
         ]
+        # Stock's backward of NLL raises for images in any other layout.
+        terms = [replace(t, layouts=Term.layouts) if "nll-pixels" in t.form else t for t in terms]
         dtype = self.choice(DTYPES)
         return Program(
             tuple(terms), dtype, self.chance(0.8), term_by_term=self.chance(0.2), seed=seed

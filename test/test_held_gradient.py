@@ -16,7 +16,7 @@ from comparison import assert_close, assert_same_bits
 from memory import footprint_on
 from problems import DTYPES, REDUCTIONS, every_dtype, labels_for, lay_out, normal, uniform
 from routes import CALLS_UNTIL_HIT, check, one_pass, rescaled, run, through
-from stock import LOSSES, assert_agree, exact, served, switched_off, upstream_for
+from stock import LOSSES, assert_agree, exact, fused_calls, served, switched_off, upstream_for
 from verdicts import SCRATCH_BYTES
 
 
@@ -160,7 +160,7 @@ def test_deterministic_mode_has_no_history(device, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
 @pytest.mark.parametrize("kind", ["plain", "smoothed", "weighted", "probabilities"])
-def test_second_derivatives_are_as_exact_as_stock(device, dtype, kind):
+def test_second_derivatives_keep_their_digits(device, dtype, kind):
     x, target = problem(device, dtype, (64, 2100))
     if kind == "probabilities":
         target = normal(x.shape, dtype, device).softmax(1)
@@ -179,7 +179,7 @@ def test_second_derivatives_are_as_exact_as_stock(device, dtype, kind):
     with through("override", device):
         ours = curvature(*arguments)
     our_error, stock_error = ((each - expected).norm() / expected.norm() for each in (ours, stock))
-    assert our_error <= max(stock_error, 4 * torch.finfo(dtype).eps)
+    assert our_error <= max(stock_error, reference.ROUNDINGS * torch.finfo(torch.float32).eps)
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -272,7 +272,4 @@ def test_kept_losses_hold_nothing_after_compiled_autograd(device, override, loss
             step()
         held = with_compiled_autograd(lambda: [step(), footprint_on(device, step).held][1])
     assert held < x.nbytes // 8
-    assert (
-        module is flashloss
-        or flashloss.stats()[LOSSES[loss.removesuffix("_loss")].forward_op]["fused"]
-    )
+    assert module is flashloss or fused_calls()

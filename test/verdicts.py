@@ -22,7 +22,7 @@ WRONG_IN_STOCK = "stock gives the same wrong result"
 # What our kernels need beside the tensors: partial sums, row summaries and a guess.
 SCRATCH_BYTES = {"cpu": 8 << 10, "cuda": 128 << 10}
 
-CURE = r"\b(clone|instead|retain_graph|keep|leave)\b"
+CURE = r"\b(clone|copy|instead|retain_graph|keep|leave)\b"
 
 
 def our_error(cause):

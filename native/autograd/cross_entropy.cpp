@@ -21,7 +21,8 @@ struct CrossEntropy : LossOf<CrossEntropy> {
   bool stats = false;
   bool inplace_backward = false;
   std::optional<at::ScalarType> dtype;
-  at::Tensor divisor;  // of a mean
+  at::Tensor divisor;       // of a mean
+  bool holds_copy = false;  // of the logits, and like stock nothing beside it; for the forward
 
   void visit(Members& members) override {
     CrossEntropyProblem::for_each_member(problem, members);
@@ -122,6 +123,7 @@ struct CrossEntropy : LossOf<CrossEntropy> {
  private:
   // Either answer is right, so a symbolic size needs no guard.
   bool saves_summaries() const {
+    if (holds_copy) return false;
     const c10::SymInt row_bytes =
         problem.input.sym_size(ops::class_dim_of(problem)) * int64_t(problem.input.element_size());
     return shard.total_classes ||
@@ -136,8 +138,7 @@ struct CrossEntropy : LossOf<CrossEntropy> {
   }
 };
 
-Tensors run(CrossEntropyProblem problem, const Shard& shard, bool stats, bool inplace_backward,
-            std::optional<at::ScalarType> dtype = {}) {
+Tensors run(CrossEntropyProblem problem, const Shard& shard, bool stats, bool inplace_backward) {
   // The gradient for the logits is the whole one, so none may flow through their log-sum-exps too.
   if (problem.partial_lse.defined()) problem.partial_lse = problem.partial_lse.detach();
   at::Tensor& input = problem.input;
@@ -155,7 +156,6 @@ Tensors run(CrossEntropyProblem problem, const Shard& shard, bool stats, bool in
   loss.shard = shard;
   loss.stats = stats;
   loss.inplace_backward = inplace_backward;
-  loss.dtype = dtype;
   return differentiate(std::move(loss));
 }
 
@@ -205,9 +205,18 @@ Tensors sharded_cross_entropy(const CrossEntropyProblem& problem, const Shard& s
   return run(problem, shard, stats, inplace_backward);
 }
 
-at::Tensor cross_entropy_as(CrossEntropyProblem problem, std::optional<at::ScalarType> dtype,
-                            bool inplace_backward) {
-  return run(std::move(problem), {}, false, inplace_backward, dtype)[0];
+at::Tensor cross_entropy_as(const CrossEntropyProblem& problem, std::optional<at::ScalarType> dtype,
+                            bool of_copy) {
+  CrossEntropy loss;
+  loss.problem = problem;
+  loss.dtype = dtype;
+  loss.inplace_backward = loss.holds_copy = of_copy;
+  if (of_copy) {
+    loss.problem.input = problem.input.clone(at::MemoryFormat::Contiguous);
+    // Its gradient then has stock's strides too.
+    if (needs_gradient(problem.target)) loss.problem.target = problem.target.contiguous();
+  }
+  return differentiate(std::move(loss))[0];
 }
 
 }  // namespace flashloss::autograd

@@ -6,8 +6,8 @@
 namespace flashloss::autograd {
 
 // In these two, `dtype` is the loss's, and by default the input's real_type.
-at::Tensor cross_entropy_as(CrossEntropyProblem problem, std::optional<at::ScalarType> dtype,
-                            bool inplace_backward);
+at::Tensor cross_entropy_as(const CrossEntropyProblem& problem, std::optional<at::ScalarType> dtype,
+                            bool of_copy);
 // As in stock, nothing that happens to the logits afterwards can reach the backward.
 at::Tensor cross_entropy_like_stock(const CrossEntropyProblem& problem,
                                     std::optional<at::ScalarType> dtype);

@@ -17,6 +17,7 @@ constexpr int kFewValues = 1024;  // as in a stack of losses
 // autograd's own.
 std::atomic<unsigned> places[core::kHistorySlots];
 
+std::atomic<uint64_t> passes, passes_at_forward[core::kHistorySlots];
 std::atomic<bool> followed_at_once[core::kHistorySlots];
 std::atomic<bool> turn_is_taken;
 
@@ -53,6 +54,8 @@ int next_history_slot(size_t kind) {
   return int((first + places[first]++) % core::kHistorySlots);
 }
 
+void note_pass() { passes.fetch_add(1, std::memory_order_relaxed); }
+
 void note_backward_of(size_t kind) { places[kind % core::kHistorySlots] = 0; }
 
 bool is_worth_guessing(const Step& step, const at::Tensor& input) {
@@ -68,6 +71,7 @@ GradientGuess GradientGuess::make(const Step& step, const at::Tensor& input, siz
 GradientGuess GradientGuess::make_in_turn(const Step& step, const at::Tensor& input, size_t kind) {
   if (!is_worth_guessing(step, input)) return {};
   const int slot = next_history_slot(kind);
+  passes_at_forward[slot] = passes.load();
   if (!followed_at_once[slot] || turn_is_taken.exchange(true)) return {{.history_slot = slot}};
   std::shared_ptr<void> turn(nullptr, [](void*) { turn_is_taken = false; });
   GradientGuess guess = guess_from(slot, input);
@@ -82,7 +86,9 @@ EarlyWork GradientGuess::as_early_work() const {
 }
 
 void note_backward_in_turn(const EarlyWork& early) {
-  if (early.history_slot >= 0) followed_at_once[early.history_slot] = follows_at_once();
+  const int slot = early.history_slot;
+  if (slot >= 0)
+    followed_at_once[slot] = passes == passes_at_forward[slot] + 1 && follows_at_once();
 }
 
 GradientGuess GradientGuess::take(const Step& step, const EarlyWork& early, size_t kind) {

@@ -13,6 +13,9 @@ namespace flashloss::autograd {
 int next_history_slot(size_t kind);
 void note_backward_of(size_t kind);
 
+// For the forward and the backward of every loss that has a node.
+void note_pass();
+
 bool is_worth_guessing(const Step& step, const at::Tensor& input);
 
 struct GradientGuess {

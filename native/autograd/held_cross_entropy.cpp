@@ -110,13 +110,8 @@ Tensor cross_entropy_like_stock(const CrossEntropyProblem& problem,
     return cross_entropy_as(problem, dtype, false);
   }
   ops::check_float("input", problem.input);
-  if (learns_more || !ops::gradient_suffices(problem)) {
-    CrossEntropyProblem of_copy = problem;
-    of_copy.input = problem.input.clone(at::MemoryFormat::Contiguous);
-    // Its gradient then has stock's strides too.
-    if (needs_gradient(problem.target)) of_copy.target = problem.target.contiguous();
-    return cross_entropy_as(std::move(of_copy), dtype, true);
-  }
+  if (learns_more || !ops::gradient_suffices(problem))
+    return cross_entropy_as(problem, dtype, true);
   HeldCrossEntropy loss;
   loss.problem = problem;
   loss.problem.input = stand_in(problem.input, ops::new_held_gradient(problem));

@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "autograd/forward_record.h"
+#include "autograd/guess.h"
 #include "autograd/higher_derivatives.h"
 
 namespace flashloss::autograd {
@@ -126,6 +127,7 @@ struct LossBackward : torch::autograd::Function<LossBackward> {
   static constexpr bool is_traceable = true;
 
   static Tensors forward(AutogradContext* context, at::TensorList, Loss* loss, const Step& step) {
+    note_pass();
     const Tensors outputs = loss->forward(step);
     context->set_materialize_grads(false);
     save(*context, *loss, step);
@@ -133,6 +135,7 @@ struct LossBackward : torch::autograd::Function<LossBackward> {
   }
 
   static Tensors backward(AutogradContext* context, Tensors upstream) {
+    note_pass();
     const Restored restored = restore(*context);
     // The node has an edge for each input that is defined.
     c10::SmallVector<size_t, 6> inputs_with_edges;
