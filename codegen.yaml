@@ -49,11 +49,11 @@
     $DivergenceOptions divergence
 
 # With an index of several picks a token, the output is their log-probabilities. With a teacher, the
-# loss is distillation's.
+# loss is distillation's. If the weight is autocast's cast, its gradient has `uncast_dtype`.
 - group: Head
   arguments: >-
     $LinearProblem problem, Tensor? index=None, $Teacher teacher, $Ranks ranks, bool stats=False,
-    bool has_own_gemm=False
+    bool has_own_gemm=False, ScalarType? uncast_dtype=None
 
 - group: ScalingArguments
   arguments: >-

@@ -56,6 +56,7 @@ struct HeadLoss : LossOf<HeadLoss> {
     head.problem.target = head.problem.target.contiguous();  // stock saves this copy too
     const ops::HeadNeeds needed = needs_of(step);
     ops::check_head(head);
+    if (step.needed.any()) take_casts();
     Tensors outputs, memory;
     if (step.eager) {
       const Tensor selection = ops::select_tokens(head);
@@ -150,6 +151,22 @@ struct HeadLoss : LossOf<HeadLoss> {
     return {step.needed[0], step.needed[1], step.needed[2], step.needed[3] || step.needed[4]};
   }
 
+  // Under autocast stock saves casts, which no later write to a parameter reaches. The node's edges
+  // still lead to the parameters, so that their gradients are not rounded twice. The casts' own
+  // graph serves a second derivative.
+  void take_casts() {
+    const at::AutoGradMode record(true);
+    const auto cast = [](const Tensor& hidden, Tensor& weight, Tensor& bias) {
+      weight = at::autocast::cached_cast(hidden.scalar_type(), weight, hidden.device().type());
+      if (bias.defined() && bias.scalar_type() != hidden.scalar_type()) bias = bias.clone();
+    };
+    LinearProblem& problem = head.problem;
+    head.uncast_dtype = problem.linear_weight.scalar_type();
+    cast(problem.input, problem.linear_weight, problem.linear_bias);
+    auto& [hidden, weight, bias, divergence] = head.teacher;
+    if (ops::distills(head)) cast(hidden, weight, bias);
+  }
+
   at::IntArrayRef samples() const {
     return head.problem.input.sizes().slice(0, head.problem.input.dim() - 1);
   }
@@ -219,8 +236,7 @@ struct HeadLoss : LossOf<HeadLoss> {
   }
 };
 
-// The hidden states as the GEMM takes them. The weight and bias are cast beneath autograd, so that
-// their gradients are not rounded twice.
+// The hidden states as the GEMM takes them. The weight and bias are cast beneath autograd.
 Tensor after_autocast(Members::Named hidden, std::initializer_list<Members::Named> parameters) {
   Tensor input = *hidden.tensor;
   const c10::DeviceType device = input.device().type();

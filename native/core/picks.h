@@ -5,7 +5,6 @@
 #pragma once
 
 #include "core/cross_entropy.h"
-#include "core/shift.h"
 
 namespace flashloss::core {
 
@@ -19,6 +18,7 @@ struct PicksCall : CrossEntropyCall {
   const int64_t* index = nullptr;
   const void* picked_logits = nullptr;
   const void* grad_picks = nullptr;
+  const int64_t* order = nullptr;  // with grad_picks: a stable argsort of each sample's index
 
   void* logprobs = nullptr;  // what a forward writes
 
@@ -28,13 +28,13 @@ struct PicksCall : CrossEntropyCall {
   void* coefficients = nullptr;
   bool zeroes_picks = false;  // in `written`
 
-  // If given, `written` holds exponentials with these shifts, and stands for the gradient once
-  // each row is multiplied by the factor that is written here.
-  double* shifts = nullptr;
-  void* row_factors = nullptr;
-  // In place of all else: raises the shifts that lie too far below a maximum on another rank, and
-  // writes the factors that the exponentials then need.
-  bool raises_shifts = false;
+  // If given, `written` holds exponentials, and stands for the gradient once each row is multiplied
+  // by its factor.
+  double* row_factors = nullptr;
+  // If given, the call does nothing else but choose those factors for exponentials with these
+  // shifts, and the power of two by which each row has to be multiplied first.
+  const double* shifts = nullptr;
+  double* rescalings = nullptr;
 };
 
 // M is the scalar Math with which the rows were summarised.
@@ -44,16 +44,17 @@ class Pick {
   using Exact = ScalarMath<Real>;
 
  public:
-  FLASHLOSS_INLINE Pick(const PicksCall& call, int64_t place)
+  FLASHLOSS_INLINE Pick(const PicksCall& call, int64_t turn)
       : call_(call),
-        place_(place),
-        row_(place / call.picks),
+        row_(turn / call.picks),
+        first_(row_ * call.picks),
+        turn_(turn),
+        place_(place_at(turn)),
         target_(call, row_),
         summary_(static_cast<const RowSummary<Real>*>(call.known_summaries)[row_]),
-        column_(call.index && target_.label.kept ? call.index[place] : target_.column) {}
+        column_(call.index && target_.label.kept ? call.index[place_] : target_.column) {}
 
   FLASHLOSS_INLINE void run() const {
-    if (call_.raises_shifts) return raise_shift();
     const bool is_valid = uint64_t(column_) < uint64_t(call_.classes);
     if (call_.logprobs) {
       store(call_.logprobs, place_,
@@ -65,34 +66,39 @@ class Pick {
       terms = CrossEntropyRow<M, false>(call_, row_, target_, summary_)
                   .gradient(Real(call_.shared_upstream()));
     }
-    Entry entry{is_valid ? terms.at_target : 0, Exact::abs(terms.at_target), true};
-    if (call_.zeroes_picks) {
-      entry = {0, 0, true};
-    } else if (call_.index && target_.label.kept) {
-      entry = from_upstream(is_valid);
-    }
-    const Real factor = call_.shifts && target_.label.kept ? row_factor(terms, entry.row_bound) : 0;
-
-    if (place_ == row_ * call_.picks) {
+    if (turn_ == first_) {
+      if (call_.shifts) choose_factor(terms);
       store(call_.coefficients, row_,
             terms.per_exp == 0 ? 0 : terms.per_exp * (1 + excess()) / chain());
-      store(call_.row_factors, row_, factor);
     }
-    store(call_.entries, place_, entry.is_first ? entry.value : 0);
-    if (call_.written && is_valid && entry.is_first) {
+    if (call_.shifts) return;
+
+    const bool repeats =
+        call_.order && turn_ > first_ && call_.index[place_at(turn_ - 1)] == column_;
+    const bool has_entry = is_valid && !repeats;
+    Real entry = 0;
+    if (has_entry && !call_.zeroes_picks) entry = call_.index ? from_upstream() : terms.at_target;
+    store(call_.entries, place_, entry);
+    if (call_.written && has_entry) {
+      if (call_.row_factors && entry != 0) entry = Real(entry / call_.row_factors[row_]);
       const Rows& rows = call_.written;
-      const Real value = !call_.shifts || entry.value == 0 ? entry.value : entry.value / factor;
       Values{rows.data, rows.dtype}.store(
-          rows.offset(call_.samples, row_) + column_ * rows.class_stride, value);
+          rows.offset(call_.samples, row_) + column_ * rows.class_stride, entry);
     }
   }
 
  private:
-  struct Entry {
-    Real value;
-    Real row_bound;  // on the size of any of the row's entries
-    bool is_first;
-  };
+  // How many powers of two a row may lie from an even split before it is worth a pass.
+  static constexpr int kLargestImbalance = 24;
+
+  // The picks of one class have consecutive turns.
+  FLASHLOSS_INLINE int64_t place_at(int64_t turn) const {
+    return call_.order ? first_ + call_.order[turn] : turn;
+  }
+
+  FLASHLOSS_INLINE Real upstream_at(int64_t place) const {
+    return static_cast<const Real*>(call_.grad_picks)[place];
+  }
 
   static FLASHLOSS_INLINE void store(void* array, int64_t place, Real value) {
     if (array) static_cast<Real*>(array)[place] = value;
@@ -108,51 +114,63 @@ class Pick {
     return {call_, {static_cast<const Real*>(call_.picked_logits)[place_]}};
   }
 
-  FLASHLOSS_INLINE double top_exponent() const {
-    return double(summary_.max) * call_.rate.as<Real>();
-  }
-
-  FLASHLOSS_INLINE void raise_shift() const {
-    const double shift = call_.shifts[row_];
-    call_.shifts[row_] = shift_for(top_exponent(), shift);
-    store(call_.row_factors, row_, Real(std::exp2(shift - call_.shifts[row_])));
-  }
-
   // A picked logit may have been computed again, with other roundings than the maximum had.
   FLASHLOSS_INLINE Real gap() const {
     const Real gap = transformed().score[0] - summary_.max;
     return std::isfinite(gap) && (leads() || gap > 0) ? 0 : gap;
   }
 
-  // own * (1 - p) - others * p, where `own` is the upstream gradient of this class's picks.
-  FLASHLOSS_INLINE Entry from_upstream(bool is_valid) const {
-    Real own = 0, others = 0, bound = 0;
-    bool is_first = true;
-    for (int64_t place = row_ * call_.picks; place < (row_ + 1) * call_.picks; ++place) {
-      if (call_.index[place] < 0) continue;
-      const Real upstream = static_cast<const Real*>(call_.grad_picks)[place];
-      const bool is_same = call_.index[place] == column_;
-      (is_same ? own : others) += upstream;
-      bound += Exact::abs(upstream);
-      is_first &= !is_same || place >= place_;
+  // own - total * p, where `own` is the upstream gradient of this class's picks. Only at the most
+  // likely class can that cancel, so only there are the other picks summed apart.
+  FLASHLOSS_INLINE Real from_upstream() const {
+    const int64_t end = first_ + call_.picks;
+    Real own = 0;
+    for (int64_t turn = turn_; turn < end && call_.index[place_at(turn)] == column_; ++turn) {
+      own += upstream_at(place_at(turn));
     }
-    if (!is_valid) return {0, Exact::abs(chain()) * bound, true};
     const Real top = 1 / (1 + excess()), p = Exact::exp2(gap() * call_.rate.as<Real>()) * top;
     const Real slope = call_.transform == Transform::kTanh ? transformed().tanh_slope[0] : 1;
-    return {chain() * slope * (own * (leads() ? excess() * top : 1 - p) - others * p),
-            Exact::abs(chain()) * bound, is_first};
+    if (!leads()) return chain() * slope * (own + call_.grad_lse.load<Real>(row_) * p);
+    Real others = 0;
+    for (int64_t place = first_; place < end; ++place) {
+      const Real upstream = upstream_at(place);
+      others += call_.index[place] < 0 || call_.index[place] == column_ ? 0 : upstream;
+    }
+    return chain() * slope * (own * (excess() * top) - others * p);
   }
 
-  // The picks' entries are divided by it, so it cannot be 0 even where the upstream gradients
-  // cancel. It is then as large as a quarter of their own rounding error.
-  FLASHLOSS_INLINE Real row_factor(const RowGradient<Real>& terms, Real row_bound) const {
-    const Real least = row_bound * Real(0x1p-26) / (1 + excess());
-    const Real per_exp = Exact::abs(terms.per_exp) < least ? least : terms.per_exp;
-    return per_exp * Exact::exp2(Real(call_.shifts[row_] - top_exponent()));
+  // On the size of any of the row's entries.
+  FLASHLOSS_INLINE double entry_bound(const RowGradient<Real>& terms) const {
+    if (call_.zeroes_picks) return 0;
+    if (!call_.index) return Exact::abs(terms.at_target);
+    Real largest = 0;
+    for (int64_t place = first_; place < first_ + call_.picks; ++place) {
+      const Real size = Exact::abs(upstream_at(place));
+      if (call_.index[place] >= 0 && size > largest) largest = size;
+    }
+    return double(largest) * Exact::abs(chain());
+  }
+
+  // The gradient's size is split about evenly between the exponentials and their factor. What the
+  // GEMMs hold then lies between an operand and a result, so it is in range if those are.
+  FLASHLOSS_INLINE void choose_factor(const RowGradient<Real>& terms) const {
+    double per_exp = 0;
+    if (target_.label.kept) {
+      // The entries are divided by it, so it cannot be 0 even where the upstream gradients cancel.
+      // It is then as large as a quarter of their own rounding error.
+      const double least = entry_bound(terms) * 0x1p-26 / (1 + excess());
+      per_exp = Exact::abs(terms.per_exp) < least ? least : terms.per_exp;
+    }
+    // The exponents of the row's greatest exponential: as it is, and after an even split.
+    const double top = double(summary_.max) * call_.rate.as<Real>() - call_.shifts[row_];
+    const double even = per_exp == 0 ? std::fmin(top, 0.) : std::log2(std::fabs(per_exp)) / 2;
+    const double move = std::fabs(even - top) > kLargestImbalance ? std::floor(even - top) : 0;
+    call_.rescalings[row_] = std::exp2(move);
+    call_.row_factors[row_] = per_exp == 0 ? 0 : per_exp * std::exp2(-(top + move));
   }
 
   const PicksCall& call_;
-  const int64_t place_, row_;
+  const int64_t row_, first_, turn_, place_;
   const RowTarget target_;
   const RowSummary<Real> summary_;
   const int64_t column_;

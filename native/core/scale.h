@@ -1,4 +1,4 @@
-// to = from * factor, rounded once. Both are contiguous and aligned, and they may be the same.
+// to = from * factor, rounded once. Both have aligned rows, and they may be the same.
 #pragma once
 
 #include "core/dtype.h"
@@ -6,9 +6,9 @@
 namespace flashloss::core {
 
 struct ScaleCall {
-  int64_t count = 0;
-  int64_t row_length = 0;  // if each row has a factor of its own; then a whole number of packs
-  Values from, to, factor;
+  int64_t rows = 0, row_length = 0, pitch = 0;
+  Values from, to;
+  Values factor;  // one for each row; in float64, it may lie beyond the range of the others
 };
 
 }  // namespace flashloss::core

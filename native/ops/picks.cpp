@@ -28,6 +28,8 @@ void run_picks(const CrossEntropyProblem& problem, const Shard& shard, const Pic
     call.picked_logits = reals(picks.logits);
     call.grad_picks = reals(picks.upstream);
   }
+  call.zeroes_picks = request.zeroes_picks;
+  call.row_factors = static_cast<double*>(write_address(request.row_factors));
   fill(call);
   kernels::picks(problem.input.device(), call);
 }
@@ -67,25 +69,30 @@ Tensor pick_logprobs(const CrossEntropyProblem& problem, const Shard& shard, con
   return logprobs;
 }
 
+Tensor choose_row_factors(const CrossEntropyProblem& problem, const Shard& shard,
+                          const Picks& picks, const PickRequest& request, const Tensor& shifts) {
+  const Tensor rescalings = at::empty_like(request.row_factors);
+  run_picks(problem, shard, picks, request, [&](core::PicksCall& call) {
+    call.shifts = static_cast<const double*>(read_address(shifts));
+    call.rescalings = static_cast<double*>(write_address(rescalings));
+  });
+  return rescalings;
+}
+
 PickResult pick_gradients(const CrossEntropyProblem& problem, const Shard& shard,
                           const Picks& picks, const PickRequest& request) {
   PickResult result;
+  const Tensor order =
+      picks.upstream.defined() ? picks.index.argsort(/*stable=*/true, -1).contiguous() : Tensor();
   run_picks(problem, shard, picks, request, [&](core::PicksCall& call) {
     const auto column = [&](int64_t width) {
       return at::empty({call.samples.count, width},
                        problem.input.options().dtype(real_type(problem.input)));
     };
     if (!request.gradient.defined()) result = {column(call.picks), column(1)};
-    if (request.shifts.defined()) {
-      result.row_factors =
-          request.room_for_row_factors.defined() ? request.room_for_row_factors : column(1);
-    }
+    call.order = static_cast<const int64_t*>(read_address(order));
     call.entries = write_address(result.entries);
     call.coefficients = write_address(result.coefficients);
-    call.zeroes_picks = request.zeroes_picks;
-    call.shifts = static_cast<double*>(write_address(request.shifts));
-    call.raises_shifts = request.raises_shifts;
-    call.row_factors = write_address(result.row_factors);
   });
   return result;
 }

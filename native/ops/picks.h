@@ -38,14 +38,18 @@ struct PickRequest {
   RowUpstream upstream;
   at::Tensor gradient;  // receives the picks' entries; if undefined, they are returned
   bool zeroes_picks = false;
-  at::Tensor shifts;  // if `gradient` holds exponentials
-  at::Tensor room_for_row_factors;
-  bool raises_shifts = false;
+  at::Tensor row_factors;  // if `gradient` holds exponentials
 };
 
 struct PickResult {
-  at::Tensor entries, coefficients, row_factors;
+  at::Tensor entries, coefficients;
 };
+
+// For a `request.gradient` that holds exponentials with these shifts. Fills request.row_factors,
+// and returns a column by which the rows have to be multiplied before they get their entries.
+at::Tensor choose_row_factors(const CrossEntropyProblem& problem, const Shard& shard,
+                              const Picks& picks, const PickRequest& request,
+                              const at::Tensor& shifts);
 
 PickResult pick_gradients(const CrossEntropyProblem& problem, const Shard& shard,
                           const Picks& picks, const PickRequest& request);

@@ -1,5 +1,7 @@
 // The GEMM itself. A block has one warpgroup that loads and two that multiply. Those two take
 // turns: while one has the tensor cores for a tile, the other runs the epilogue of its last one.
+// Clusters claim their tiles as they go, so none waits for a multiprocessor that another kernel
+// holds.
 #include <cudaTypedefs.h>
 
 #include <algorithm>
@@ -20,11 +22,17 @@ constexpr int kInputBytes = kTileTokens * kRowBytes, kWeightBytes = kGemmTileCla
 constexpr int kSwizzleAlignment = 1024;
 constexpr int kMostDevices = 128;  // torch numbers them with a signed byte
 
+// The loader is at most kGemmStages tiles ahead of every reader in the cluster, and announces at
+// most two more. So a slot has been read before it is used again, with no barrier to say so.
+constexpr int kTileSlots = 8;
+static_assert(kTileSlots >= kGemmStages + 2 && kTileSlots % 2 == 0);
+
 // The places in shared memory. A stage holds one step's operands.
 struct Shared {
   static constexpr int kBuffers = kGemmStages * (kInputBytes + kWeightBytes);
   static constexpr int kBarriers = kBuffers + 2 * kGroupWarps * kBoxBytes;
-  static constexpr int kBytes = kBarriers + 8 * (2 * kGemmStages + 2) + kSwizzleAlignment;
+  static constexpr int kSlots = kBarriers + 8 * (2 * kGemmStages + 2 + kTileSlots);
+  static constexpr int kBytes = kSlots + 4 * kTileSlots + kSwizzleAlignment;
 
   uint32_t base;
 
@@ -34,7 +42,21 @@ struct Shared {
   __device__ uint32_t filled(int stage) const { return base + kBarriers + 8 * stage; }
   __device__ uint32_t emptied(int stage) const { return filled(kGemmStages + stage); }
   __device__ uint32_t turn(int group) const { return filled(2 * kGemmStages + group); }
+  __device__ uint32_t announced(int slot) const { return turn(2 + slot); }
+  __device__ uint32_t tile(int slot) const { return base + kSlots + 4 * slot; }
 };
+
+// Tells every block which tile is the cluster's `nth`.
+__device__ __forceinline__ void announce_tile(Shared shared, unsigned nth, int tile) {
+  for (int rank = 0; rank < kClusterBlocks; ++rank) {
+    send_word(shared.tile(nth % kTileSlots), tile, shared.announced(nth % kTileSlots), rank);
+  }
+}
+
+__device__ __forceinline__ int await_tile(Shared shared, unsigned nth) {
+  return receive_word(shared.tile(nth % kTileSlots), shared.announced(nth % kTileSlots),
+                      nth / kTileSlots % 2);
+}
 
 // A place in the ring of stages.
 struct Ring {
@@ -75,15 +97,22 @@ struct Parameters {
   int steps;
 };
 
-__device__ __forceinline__ int first_tile() { return blockIdx.x / kClusterBlocks; }
-__device__ __forceinline__ int tile_stride() { return gridDim.x / kClusterBlocks; }
-
 // By one thread. Each block of the cluster fetches a part of the weight's tile for all of them.
+// The first block claims the tiles.
 __device__ __forceinline__ void load_tiles(const Parameters& parameters, Shared shared) {
   constexpr int kOwnClasses = kGemmTileClasses / kClusterBlocks;
   const int own_class = blockIdx.x % kClusterBlocks * kOwnClasses;
+  const bool claims = own_class == 0;
+  if (claims) announce_tile(shared, 0, blockIdx.x / kClusterBlocks);
   Ring ring;
-  for (int tile = first_tile(); tile < parameters.schedule.tiles(); tile += tile_stride()) {
+  for (unsigned nth = 0;; ++nth) {
+    const int tile = await_tile(shared, nth);
+    if (tile >= parameters.schedule.tiles()) {
+      if (claims) announce_tile(shared, nth + 1, tile);  // which ends the other group too
+      return;
+    }
+    // The answer arrives while this tile loads.
+    const unsigned claimed = claims ? atomicInc(parameters.workspace.claimed_tiles, ~0u) : 0;
     const int2 place = parameters.schedule.place(tile);
 #pragma unroll 1
     for (int step = 0; step < parameters.steps; ++step, ring.next()) {
@@ -95,6 +124,7 @@ __device__ __forceinline__ void load_tiles(const Parameters& parameters, Shared 
                     step * kStepHidden, place.y * kGemmTileClasses + own_class, filled,
                     (1 << kClusterBlocks) - 1);
     }
+    if (claims) announce_tile(shared, nth + 1, gridDim.x / kClusterBlocks + claimed);
   }
 }
 
@@ -109,16 +139,18 @@ __device__ __forceinline__ void multiply_tiles(const Parameters& parameters, Sha
   Ring ring;
   ring.advance(group * parameters.steps);
   const OrientedScaling scaling = *parameters.workspace.scaling;
-  uint32_t turn_parity = group == 0;
-  for (int tile = first_tile() + group * tile_stride(); tile < parameters.schedule.tiles();
-       tile += 2 * tile_stride(), turn_parity ^= 1) {
+  for (unsigned nth = group;; nth += 2) {
+    const int tile = __shfl_sync(0xffffffff, await_tile(shared, nth), 0);
+    if (tile >= parameters.schedule.tiles()) break;
     const int2 place = parameters.schedule.place(tile);
     const int first_token = place.x + warp % kGroupWarps * kBoxTokens;
     const int own_token = first_token + lane / kBoxTokens * (kTileTokens / 2) + lane % kBoxTokens;
     const TokenFacts facts{parameters.workspace.target_columns[own_token],
                            parameters.workspace.hints[own_token]};
-    float upper[kGemmTileClasses / 2], lower[kGemmTileClasses / 2];  // 64 tokens each
-    await_barrier(shared.turn(group), turn_parity);
+    // 64 tokens each. The first product ignores the zeros, but without them ptxas 12 runs the
+    // products one at a time.
+    float upper[kGemmTileClasses / 2] = {}, lower[kGemmTileClasses / 2] = {};
+    await_barrier(shared.turn(group), (nth - 1) / 2 % 2);
     int previous = 0;
 #pragma unroll 1
     for (int step = 0; step < parameters.steps; ++step, ring.next()) {
@@ -167,6 +199,7 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
       init_barrier(shared.emptied(stage), kClusterBlocks * kGroupWarps);
     }
     for (int group = 0; group < 2; ++group) init_barrier(shared.turn(group), kGroupWarps);
+    for (int slot = 0; slot < kTileSlots; ++slot) init_barrier(shared.announced(slot), 1);
     publish_barriers();
   }
   __syncwarp();

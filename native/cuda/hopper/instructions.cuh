@@ -45,6 +45,33 @@ __device__ __forceinline__ void arrive_expecting(uint32_t barrier, uint32_t byte
                : "memory");
 }
 
+// Stores a word in the cluster's block `rank`, as the one arrival at that block's `barrier`.
+__device__ __forceinline__ void send_word(uint32_t to, int word, uint32_t barrier, uint32_t rank) {
+  asm volatile(
+      "{ .reg .b32 to, far; mapa.shared::cluster.u32 to, %0, %3;"
+      "mapa.shared::cluster.u32 far, %2, %3;"
+      "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [far], 4;"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %1, [far]; }" ::"r"(to),
+      "r"(word), "r"(barrier), "r"(rank)
+      : "memory");
+}
+
+// The word that send_word delivers in the phase of this parity.
+__device__ __forceinline__ int receive_word(uint32_t from, uint32_t barrier, uint32_t parity) {
+  uint32_t done;
+  do {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2;"
+        "selp.u32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(barrier), "r"(parity)
+        : "memory");
+  } while (!done);
+  int word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
+}
+
 __device__ __forceinline__ void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }

@@ -50,7 +50,10 @@ __global__ void __launch_bounds__(kBlockThreads)
   const float slope = given.slope.narrow;
   const OrientedScaling scaling{float((slope > 0) - (slope < 0)),
                                 core::quick_tanh_rate(fabsf(slope)), given.rate.narrow};
-  if (grid_thread() == 0) *workspace.scaling = scaling;
+  if (grid_thread() == 0) {
+    *workspace.scaling = scaling;
+    *workspace.claimed_tiles = 0;
+  }
 
   const int token = int(grid_thread() / kWarpThreads);
   const core::Label label = token < call.tokens ? call.targets.at(token) : core::Label();
@@ -178,13 +181,14 @@ void launch_all(const Launch& launch, const LogitsGemmCall& call) {
                fields = workspace.soft_field + 2 * bool(call.soft_targets);
   const Scratch scratch = allocate_scratch(
       tokens * (sizeof(int) + sizeof(float) * (2 + fields * workspace.class_tiles)) +
-      sizeof(OrientedScaling));
+      sizeof(OrientedScaling) + sizeof(unsigned));
   workspace.hints = static_cast<float*>(scratch.get());
   workspace.target_columns = reinterpret_cast<int*>(workspace.hints + tokens);
   workspace.target_logits = reinterpret_cast<float*>(workspace.target_columns + tokens);
   workspace.fields = workspace.target_logits + tokens;
   workspace.scaling = reinterpret_cast<OrientedScaling*>(workspace.fields +
                                                          fields * workspace.class_tiles * tokens);
+  workspace.claimed_tiles = reinterpret_cast<unsigned*>(workspace.scaling + 1);
 
   prepare<<<tokens / kBlockWarps, kBlockThreads, 0, launch.stream>>>(call, workspace);
   check_launch();

@@ -49,8 +49,9 @@ struct Workspace {
   int class_tiles;
   int soft_field;
   OrientedScaling* scaling;
-  float* hints;         // whole numbers, or minus infinity
-  int* target_columns;  // -1 if the target is ignored, or another shard's
+  unsigned* claimed_tiles;  // beyond each cluster's first
+  float* hints;             // whole numbers, or minus infinity
+  int* target_columns;      // -1 if the target is ignored, or another shard's
   float* target_logits;
   float* fields;
 

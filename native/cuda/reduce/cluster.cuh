@@ -59,7 +59,8 @@ class ClusterExchange {
       uint64_t* const arrival = in_block(threadIdx.x, arrivals(kRound));
       for (const uint32_t word : Words<T>(value).word) ptx::st_async(slot++, word, arrival);
     }
-    while (!ptx::mbarrier_try_wait_parity(arrivals(kRound), 0)) {
+    while (
+        !ptx::mbarrier_try_wait_parity(ptx::sem_acquire, ptx::scope_cluster, arrivals(kRound), 0)) {
     }
     __syncwarp();
     return values;

@@ -75,17 +75,20 @@ bool launch_on_chip(const Launch& launch, const typename Slice::Call& call, RowC
                                   launch.stream,
                                   &cluster,
                                   1};
-  // Always the largest, so that threads that launch at once cannot lower it for one another.
-  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                       kLargestOnChipSliceBytes + kSlackBytes);
+  // Always the largest, so that threads that launch at once cannot lower it for one another. With
+  // the kernel's own variables, that can pass the device's limit.
+  bool fits = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                   kLargestOnChipSliceBytes + kSlackBytes) == cudaSuccess;
   // A partition of a GPU may lack the room for even a small cluster.
-  if (cut.slices > 1) {
+  if (fits && cut.slices > 1) {
     int clusters = 0;
     cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
-    if (cudaOccupancyMaxActiveClusters(&clusters, kernel, &config) != cudaSuccess) {
-      cudaGetLastError();  // a refusal of the size is an answer, not a fault
-    }
-    if (clusters == 0) return false;
+    fits =
+        cudaOccupancyMaxActiveClusters(&clusters, kernel, &config) == cudaSuccess && clusters > 0;
+  }
+  if (!fits) {
+    cudaGetLastError();  // a refusal of the size is an answer, not a fault
+    return false;
   }
   cudaLaunchKernelEx(&config, kernel, call, cut);
   return true;

@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "core/tuning.h"
-#include "ops/head/half_scale.h"
+#include "ops/head/gradient_scale.h"
 #include "ops/head/products.h"
 #include "ops/head/ranks.h"
 
@@ -18,7 +18,8 @@ int64_t even_chunk(const Head& head, const StepKind& kind, int64_t tokens) {
   const int64_t largest = largest_chunk(head, kind);
   if (head.problem.chunks.chunk_size) return largest;
   const int64_t chunks = std::max<int64_t>(divide_up(tokens, largest), 1);
-  return std::max<int64_t>(divide_up(tokens, chunks * kChunkTokenStep), 1) * kChunkTokenStep;
+  return std::min(
+      largest, std::max<int64_t>(divide_up(tokens, chunks * kChunkTokenStep), 1) * kChunkTokenStep);
 }
 
 // With a row for each token.
@@ -39,7 +40,8 @@ int64_t largest_chunk(const Head& head, const StepKind& kind) {
   const int64_t largest = kLargestChunkBytes * (distills(head) ? 2 : 1);  // for each head
   const int64_t fitting =
       std::clamp(kChunkTokens, kSmallestChunkBytes / row_bytes, largest / row_bytes);
-  return std::max<int64_t>(fitting / kChunkTokenStep, 1) * kChunkTokenStep;
+  return fitting < kChunkTokenStep ? std::max<int64_t>(fitting, 1)
+                                   : fitting / kChunkTokenStep * kChunkTokenStep;
 }
 
 CrossEntropyProblem problem_of(const Head& head, const TokenRange& tokens) {
@@ -55,7 +57,7 @@ Shard shard_of(const Head& head, const Tensor& summaries) {
   return {head.ranks.first_class, head.ranks.total_classes, summaries};
 }
 
-HeadSums new_sums(const Head& head, const HeadNeeds& needed, bool with_weight) {
+HeadSums new_sums(const Head& head, const HeadNeeds& needed, bool is_final, bool with_weight) {
   const LinearProblem& problem = head.problem;
   const Tensor& input = problem.input;
   const at::ScalarType real = real_type(input);
@@ -64,13 +66,15 @@ HeadSums new_sums(const Head& head, const HeadNeeds& needed, bool with_weight) {
   };
   // Only float16 lacks the range to hold the input's gradient before its factors are known.
   const bool is_half = input.scalar_type() == at::kHalf;
+  // Weights can take a sum out of any range, though its upstream value would bring it back.
+  const bool is_weighted = problem.weight.defined() || problem.options.sample_weight.defined();
   const c10::SymInt tokens = problem.target.sym_numel();
   return {sum(needed[kOfInput], {tokens, input.sym_size(-1)}, is_half ? real : input.scalar_type()),
           sum(needed[kOfWeight] && with_weight, problem.linear_weight.sym_sizes(), real),
           sum(needed[kOfBias], {problem.linear_weight.sym_size(0)}, real),
           sum(needed[kOfScaling], {2}, at::kDouble),
-          sum(is_half, {}, real),
-          sum(needed[kOfInput] && head.has_own_gemm, {tokens, 1}, real)};
+          sum(is_half || (is_weighted && !is_final), {}, real),
+          sum(needed[kOfInput] && head.has_own_gemm, {tokens, 1}, at::kDouble)};
 }
 
 ChunkLoop::ChunkLoop(const Head& head, const StepKind& kind, const Tensor& selection,
@@ -149,9 +153,10 @@ void ChunkLoop::summarize() const {
 ChunkLoop::Result ChunkLoop::differentiate(GradientJob job) const {
   const bool finishes_weight =
       job.needed[kOfWeight] && job.is_final && all_.count() <= chunk_tokens_;
-  Result result{new_sums(head_, job.needed, !finishes_weight)};
+  Result result{new_sums(head_, job.needed, job.is_final, !finishes_weight)};
   if (finishes_weight)
-    result.final_weight = at::empty(linear_.weight.sizes(), head_.problem.linear_weight.options());
+    result.final_weight = at::empty(linear_.weight.sizes(),
+                                    linear_.weight.options().dtype(weight_gradient_dtype(head_)));
   const HeadSums& sums = result.sums;
   const auto clear = [](bool condition, std::initializer_list<Tensor> tensors) {
     for (const Tensor& tensor : tensors) {
@@ -168,7 +173,7 @@ ChunkLoop::Result ChunkLoop::differentiate(GradientJob job) const {
     RowUpstream bounds = job.upstream;
     if (job.grad_picks.defined())
       bounds = upstream_of_picks({head_.index, {}, job.grad_picks.abs()});
-    const Tensor scale = half_gradient_scale(head_, bounds);
+    const Tensor scale = gradient_scale(head_, bounds);
     const auto lift = [&](const char*, Tensor& gradient) {
       if (gradient.defined()) gradient = gradient * scale;
     };

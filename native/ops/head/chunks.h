@@ -24,7 +24,8 @@ struct GradientJob {
 };
 
 // Allocates what a job's sums need, also on meta tensors.
-HeadSums new_sums(const Head& head, const HeadNeeds& needed, bool with_weight = true);
+HeadSums new_sums(const Head& head, const HeadNeeds& needed, bool is_final = false,
+                  bool with_weight = true);
 
 class ChunkLoop {
  public:

@@ -34,7 +34,7 @@ std::array<Tensor, 4> finish_sums(const Head& head, const HeadSums& sums, const 
             .view(problem.input.sizes());
   }
   if (needed[kOfWeight])
-    gradients[kOfWeight] = finish(sums.weight, factor, problem.linear_weight.scalar_type());
+    gradients[kOfWeight] = finish(sums.weight, factor, weight_gradient_dtype(head));
   if (needed[kOfBias])
     gradients[kOfBias] = finish(sums.bias, factor, problem.linear_bias.scalar_type());
   if (needed[kOfScaling]) gradients[kOfScaling] = finish(sums.scaling, factor, at::kDouble);
@@ -56,7 +56,8 @@ Tensor finish_sum_over_softmax(const Head& head, const HeadSums& sums, const Pic
   const Tensor picked = std::get<0>(
       at::_embedding_bag_forward_only(weight, columns.flatten().clamp(0, weight.size(0) - 1),
                                       starts, false, 0, false, shares.flatten()));
-  const Tensor unpicked = sums.input * factors;
+  const Tensor unpicked =
+      scale_into(at::empty_like(sums.input, real_type(input)), sums.input, factors);
   return at::addcmul_out(gradient, unpicked, picked, sizes).view(input.sizes());
 }
 

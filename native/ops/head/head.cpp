@@ -80,7 +80,8 @@ std::vector<Tensor> distillation_outputs(const Head& head, Shape shape, const St
   const LinearProblem& problem = head.problem;
   shape.push_back(problem.linear_weight.sym_size(0));
   const auto absent = [&](at::ScalarType dtype) {
-    return problem.input.new_empty({}, dtype).expand_symint(shape);
+    return at::empty_strided_symint(shape, Shape(shape.size(), 0),
+                                    problem.input.options().dtype(dtype));
   };
   return run_distillation({{absent(kind.summary_dtype), problem.target, {}, problem.options, -1},
                            absent(*kind.teacher_dtype),

@@ -37,7 +37,7 @@ bool may_wait_for(c10::Device device);
 struct HeadSums {
   at::Tensor input, weight, bias, scaling;  // undefined where not needed
   at::Tensor factor;                        // of all four, if there is one
-  at::Tensor token_factors;                 // of the input's rows, if there are any
+  at::Tensor token_factors;  // of the input's rows, if there are any; float64, for its range
 };
 
 // What a forward leaves for its backward. Which members are defined depends on its EarlyHeadWork.
@@ -84,6 +84,10 @@ std::vector<at::Tensor> empty_as_absent(std::vector<at::Tensor> tensors);
 
 // The divisor of a mean as a 0-dim float64 tensor; undefined for another reduction.
 at::Tensor mean_divisor(const Head& head);
+
+inline at::ScalarType weight_gradient_dtype(const Head& head) {
+  return head.uncast_dtype.value_or(head.problem.linear_weight.scalar_type());
+}
 
 inline int64_t total_classes(const Head& head) {
   return head.ranks.total_classes.value_or(head.problem.linear_weight.size(0));

@@ -92,20 +92,15 @@ class HopperStep : public ChunkStep {
   ChunkGradient to_gradient(Chunk& chunk, const GradientRequest& request) const override {
     if (!exponentials_) return ChunkStep::to_gradient(chunk, request);
     chunk.problem.input = chunk.matrix;
-    PickRequest picks{request.upstream, chunk.matrix, request.zeroes_picks, chunk.shifts,
-                      chunk.room_for_row_factors};
-    const auto row_factors = [&] {
-      return pick_gradients(chunk.problem, chunk.shard, chunk.picks, picks).row_factors;
-    };
-    if (chunk.shard.total_classes) {
-      // Nearly every factor is 1, and such a row is not touched.
-      picks.raises_shifts = true;
-      const Tensor padded = chunk.matrix.as_strided({chunk.matrix.size(0), chunk.matrix.stride(0)},
-                                                    chunk.matrix.strides());
-      scale_into(padded, padded, row_factors());
-      picks.raises_shifts = false;
-    }
-    return {chunk.matrix, row_factors()};
+    const Tensor& room = chunk.room_for_row_factors;
+    const PickRequest picks{
+        request.upstream, chunk.matrix, request.zeroes_picks,
+        room.defined() ? room : chunk.shifts.new_empty({chunk.shifts.size(0), 1})};
+    // Nearly every row is multiplied by 1, and is not touched.
+    scale_into(chunk.matrix, chunk.matrix,
+               choose_row_factors(chunk.problem, chunk.shard, chunk.picks, picks, chunk.shifts));
+    pick_gradients(chunk.problem, chunk.shard, chunk.picks, picks);
+    return {chunk.matrix, picks.row_factors};
   }
 
  private:

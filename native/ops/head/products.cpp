@@ -94,21 +94,23 @@ Tensor new_matrix(c10::SymInt tokens, const c10::SymInt& classes,
 }
 
 Tensor scale_into(Tensor to, const Tensor& from, const Tensor& factor) {
-  const auto is_aligned = [](const Tensor& tensor) {
-    return tensor.is_contiguous() &&
+  const bool by_row = factor.numel() != 1;
+  const int64_t pitch = by_row ? to.stride(0) : 0;
+  const auto is_aligned = [&](const Tensor& tensor) {
+    return (by_row ? tensor.stride(0) == pitch && tensor.stride(1) == 1 : tensor.is_contiguous()) &&
+           pitch * tensor.element_size() % kPackBytes == 0 &&
            reinterpret_cast<uintptr_t>(read_address(tensor)) % kPackBytes == 0;
   };
-  const bool by_row = factor.numel() != 1;
   const bool keeps_or_narrows =
       from.scalar_type() == to.scalar_type() || from.scalar_type() == real_type(to);
-  if (!to.is_cuda() || !keeps_or_narrows || !is_aligned(from) || !is_aligned(to) ||
-      (by_row && to.size(-1) * to.element_size() % kPackBytes != 0)) {
+  if (!to.is_cuda() || !keeps_or_narrows || !is_aligned(from) || !is_aligned(to)) {
     // With a dimension, the factor has the product taken in its precision.
     return at::mul_out(to, from, by_row ? factor : factor.reshape({1}));
   }
   const Tensor factors = factor.contiguous();
-  kernels::scale(to.device(), {to.numel(),
-                               by_row ? to.size(-1) : 0,
+  kernels::scale(to.device(), {factors.numel(),
+                               by_row ? to.size(1) : to.numel(),
+                               pitch,
                                {read_address(from), dtype_of(from)},
                                output_values(to),
                                {read_address(factors), dtype_of(factors)}});

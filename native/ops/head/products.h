@@ -27,8 +27,8 @@ struct Linear {
 at::Tensor new_matrix(c10::SymInt tokens, const c10::SymInt& classes,
                       const at::TensorOptions& options);
 
-// to = from * factor, rounded once. `factor` is one value, or a column with one for each row of the
-// last dimension. `to` is contiguous, and may be `from`.
+// to = from * factor, rounded once. `factor` is one value, or a column with one for each row of a
+// matrix. `to` may be `from`.
 at::Tensor scale_into(at::Tensor to, const at::Tensor& from, const at::Tensor& factor);
 
 }  // namespace flashloss::ops

@@ -16,10 +16,14 @@ bool may_wait_for(c10::Device device) {
 
 Tensor select_tokens(const Head& head, bool may_wait) {
   const at::AutoDispatchBelowADInplaceOrView no_graph;
+  const Tensor& given = head.problem.target;
+  // Views and comparisons take symbolic sizes only under the Python dispatcher, which may be off.
+  if (given.is_meta())
+    return at::empty_symint({given.sym_numel()}, given.options().dtype(at::kBool));
   const int64_t ignore_index = head.problem.options.ignore_index;
-  const Tensor target = head.problem.target.flatten().to(at::kLong);
+  const Tensor target = given.flatten().to(at::kLong);
   if (!may_wait || !may_wait_for(target.device())) {
-    if (!target.is_meta()) check_target_range(target, ignore_index, total_classes(head));
+    check_target_range(target, ignore_index, total_classes(head));
     return target == ignore_index;
   }
   const int64_t kept = count_kept_targets(target, ignore_index, total_classes(head));

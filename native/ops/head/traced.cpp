@@ -28,8 +28,7 @@ std::tuple<std::vector<Tensor>, std::vector<Tensor>> traced_head_forward(int64_t
   const Tensor& input = head.problem.input;
   const EarlyHeadWork work{early_work};
   const bool keeps = work == EarlyHeadWork::kKeepMatrix;
-  auto [outputs, memory] =
-      head_forward(head, needed, work, select_tokens(head, !keeps && !input.is_meta()));
+  auto [outputs, memory] = head_forward(head, needed, work, select_tokens(head, !keeps));
   if (!keeps) memory.selection = Tensor();
   return {outputs, absent_as_empty(memory.to_list(), input)};
 }
@@ -43,7 +42,10 @@ std::vector<Tensor> traced_head_backward(const RowUpstream& upstream, at::Tensor
     const Tensor likes[] = {problem.input, problem.linear_weight, problem.linear_bias,
                             problem.input.new_empty({2}, at::kDouble)};
     for (size_t i = 0; i < gradients.size(); ++i) {
-      if (needed[i]) gradients[i] = likes[i].new_empty_symint(likes[i].sym_sizes());
+      if (!needed[i]) continue;
+      gradients[i] = likes[i].new_empty_symint(
+          likes[i].sym_sizes(),
+          i == kOfWeight ? weight_gradient_dtype(head) : likes[i].scalar_type());
     }
   } else {
     gradients =

@@ -1,4 +1,4 @@
-#include "ops/head/half_scale.h"
+#include "ops/head/gradient_scale.h"
 
 #include <ATen/ATen.h>
 
@@ -81,9 +81,9 @@ class Bounds {
 
 }  // namespace
 
-Tensor half_gradient_scale(const Head& head, const RowUpstream& upstream) {
+Tensor gradient_scale(const Head& head, const RowUpstream& upstream) {
   // p * |log p + entropy| stays under the logarithm of any vocabulary.
-  constexpr double kAim = 4096, kLargeSurprise = 16;
+  constexpr double kHalfAim = 4096, kLargeSurprise = 16;
   const LinearProblem& problem = head.problem;
   const LossOptions& options = problem.options;
   const Bounds bound(head);
@@ -109,7 +109,10 @@ Tensor half_gradient_scale(const Head& head, const RowUpstream& upstream) {
       kLargeSurprise * bound.of(upstream.grad_entropy, 0);
   const Tensor largest = at::where(target != options.ignore_index, per_token, 0).max() *
                          bound.scale().abs() / bound.temperature();
-  return (kAim / largest).log2().floor().nan_to_num(0, 0, 0).clamp(-100, 100).exp2();
+  // A wider dtype is lowered only to leave room for the sums, or other tokens would underflow.
+  const Tensor aim =
+      problem.input.scalar_type() == at::kHalf ? bound.of({}, kHalfAim) : largest.clamp(1, 0x1p108);
+  return (aim / largest).log2().floor().nan_to_num(0, 0, 0).clamp(-126, 126).exp2();
 }
 
 }  // namespace flashloss::ops
