@@ -9,6 +9,19 @@ from reference import ROUNDINGS, Exact, rounded
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+_loss_scales = [1.0]
+
+
+@contextlib.contextmanager
+def loss_scale(size):
+    """Judges results that a huge upstream gradient or weight multiplies as if divided by it."""
+    _loss_scales.append(max(size, 1.0))
+    try:
+        yield
+    finally:
+        _loss_scales.pop()
+
+
 def step_at(value, dtype):
     """The distance between neighbours of `dtype` around each float64 value."""
     info = torch.finfo(dtype)
@@ -24,7 +37,7 @@ def tolerance(exact, dtype):
     # In float64 the reference rounds as much as what it judges.
     epsilon = arithmetic.eps * (4 if dtype == torch.float64 else 1)
     # An exponential may underflow before a loss scale multiplies it.
-    underflow = arithmetic.tiny * 2**24
+    underflow = arithmetic.tiny * 2**24 * _loss_scales[-1]
     return step_at(exact.value, dtype) + epsilon * exact.slack + underflow
 
 

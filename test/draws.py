@@ -1,5 +1,6 @@
 """One seeded random problem of any loss, and its check against the float64 reference."""
 
+import contextlib
 import math
 import random
 
@@ -8,7 +9,7 @@ import torch
 import distilling
 import flashloss
 import reference
-from comparison import assert_all_close
+from comparison import assert_all_close, loss_scale
 from problems import (
     DTYPES,
     LAYOUTS,
@@ -28,6 +29,7 @@ from reference import POINTWISE_LOSSES, target_for
 from routes import (
     CALLS_UNTIL_HIT,
     SCALES,
+    by_name,
     can_guess,
     check_linear,
     check_linear_log_probs,
@@ -39,6 +41,9 @@ from routes import (
 )
 
 USUAL_ELEMENTS = 12_000
+# Powers of two: float32's least, the greatest that a drawn value can take, and the greatest that
+# leaves a result room for its sums.
+LEAST, GREATEST, GREATEST_RESULT = -149, 123, 100
 
 
 class Draw:
@@ -50,6 +55,7 @@ class Draw:
         if device == "cuda":
             torch.cuda.manual_seed(seed)
         self.device, self.choices = device, {}
+        self.contexts = contextlib.ExitStack()
         self.dtype = self.pick("dtype", DTYPES)
         self.options = {"reduction": self.pick("reduction", REDUCTIONS)}
 
@@ -127,9 +133,13 @@ class Draw:
         target.masked_fill_(torch.rand(target.shape, device=self.device) < share, ignore_index)
         return self.view("target", target.to(dtype))
 
+    def height(self):
+        """A logit that leaves the other classes, and so most targets, far below it."""
+        return self.pick("height", (25, 40, 55, 90, 200))
+
     def make_special(self, x, dim, target, never=()):
-        kinds = ("none", "masked", "offset", "confident", "ties", "wide", "nan", "garbage")
-        shares = zip(kinds, (6, 2, 1, 1, 1, 1, 0.5, 1), strict=True)
+        kinds = ("none", "masked", "offset", "confident", "ties", "wide", "nan", "garbage", "far")
+        shares = zip(kinds, (6, 2, 1, 1, 1, 1, 0.5, 1, 1), strict=True)
         kind = self.pick("special", kinds, [share * (kind not in never) for kind, share in shares])
         noise = torch.rand(x.shape, device=self.device)
         chosen = noise == noise.amax(dim, keepdim=True)
@@ -143,6 +153,8 @@ class Draw:
                 return
             kept = target != self.options["ignore_index"]
             x.scatter_(dim, (target.long() * kept).unsqueeze(dim), 60)
+        elif kind == "far":
+            x.masked_fill_(chosen, self.height())
         elif kind == "ties":
             x.div_(4).round_()
         elif kind == "wide":
@@ -214,6 +226,29 @@ class Draw:
             upstream["loss"] = self.pick("upstream", (1.0, 1.0, -0.375, 1024.0))
         return upstream
 
+    def times_power(self, name, values, power):
+        """Often each element takes a lower power of its own. The input's type holds the result."""
+        if not torch.is_tensor(values):
+            return torch.tensor(values * 2.0**power, dtype=torch.float64).to(self.dtype).item()
+        lowest = LEAST if self.chance(f"{name} of all sizes", 0.5) else power
+        powers = torch.randint(lowest, power + 1, values.shape, device=self.device)
+        return (values.double() * powers.double().exp2()).to(values.dtype)
+
+    def stretch(self, upstream):
+        """Often moves the upstream gradients, and a weight, to anywhere in float32's range."""
+        if self.dtype == torch.float16 or not self.chance("whole range", 0.4):
+            return upstream
+        upstream, weight_power = by_name(upstream), 0
+        names = [name for name in ("sample_weight", "weight") if name in self.options]
+        if names and [*upstream] == ["loss"] and self.chance("weight too", 0.7):
+            name = self.pick("stretched", names)
+            weight_power = self.pick("weight power", range(LEAST, GREATEST_RESULT + 1))
+            self.options[name] = self.times_power(name, self.options[name], weight_power)
+        greatest = min(GREATEST, GREATEST_RESULT - weight_power)
+        power = self.pick("upstream power", range(LEAST, greatest + 1))
+        self.contexts.enter_context(loss_scale(2.0 ** (power + weight_power)))
+        return {name: self.times_power(name, each, power) for name, each in upstream.items()}
+
     def learn_scales(self):
         for name in SCALES:
             if name in self.options and self.chance(f"learned {name}", 0.3):
@@ -236,6 +271,8 @@ class Draw:
         self.maybe_option("max_saved_bytes", (0, 2**40))
         if self.chance("bias", 0.5):
             self.options["linear_bias"] = linear_weight[:, 0].flip(0)
+            if self.chance("far", 0.3):
+                self.options["linear_bias"][self.random.randrange(classes)] = self.height()
         tensors = {"input": input, "linear_weight": linear_weight, "target": target}
         return [self.view(name, tensor) for name, tensor in tensors.items()]
 
@@ -259,7 +296,7 @@ class Draw:
             upstream = {name: upstream[name] for name in self.pick("outputs", outputs)}
             if "logprob" in upstream and self.chance("one upstream for logprob", 0.3):
                 upstream["logprob"] = -0.375
-        self.check_head(check_linear, tensors, upstream)
+        self.check_head(check_linear, tensors, self.stretch(upstream))
 
     def picks(self, samples, classes):
         """An index and its upstream gradient, and the options of log-probabilities."""
@@ -270,7 +307,8 @@ class Draw:
             self.learn_scales()
         index = picks_for(samples, classes, picks, self.device)
         upstream = normal(index.shape, self.dtype, self.device)
-        return self.view("index", index), 0.5 if self.chance("one upstream", 0.3) else upstream
+        upstream = 0.5 if self.chance("one upstream", 0.3) else upstream
+        return self.view("index", index), self.stretch(upstream)
 
     def check_linear_log_probs(self):
         input, linear_weight, target = self.head()
@@ -339,6 +377,10 @@ class Draw:
         distilling.check_log_softmax(self.view("input", x, False), dim, layout)
 
     def check(self):
+        with self.contexts:
+            self.check_any_loss()
+
+    def check_any_loss(self):
         own_check = {"linear_cross_entropy": 3, "linear_log_probs": 1, "log_probs": 1}
         own_check |= {"distillation_loss": 3, "linear_distillation_loss": 1, "log_softmax": 1}
         shares = {"cross_entropy": 10, "nll_loss": 1.5} | dict.fromkeys(POINTWISE_LOSSES, 0.8)
@@ -349,7 +391,7 @@ class Draw:
         routes = routes_to(loss)
         route = self.pick("route", routes, (3, 2)[: len(routes)])
         x, target = (self.pointwise if loss in POINTWISE_LOSSES else self.over_classes)(loss, route)
-        upstream = self.upstream(loss, x, self.options)
+        upstream = self.stretch(self.upstream(loss, x, self.options))
         layout = self.pick("upstream layout", LAYOUTS)
         guessing = can_guess(loss) and self.chance("one pass", 0.5)
         with one_pass(guessing):

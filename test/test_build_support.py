@@ -205,3 +205,19 @@ def test_build_in_a_virtual_environment_of_its_own(project, variables, outcome):
     hook = ["empty/bin/python", "-c", "import backend; backend.get_requires_for_build_wheel()"]
     installer = ["user/bin/python", "-c", f"import subprocess; subprocess.run({hook!r})"]
     assert outcome in errors_of(installer, project, **variables)
+
+
+@pytest.mark.parametrize(
+    ("message", "status", "expected"),
+    [
+        ("ptxas info : Used 168 registers", 0, 0),
+        ("error: expected a semicolon", 2, 2),
+        ("ptxas info : (C7515) wgmma.mma_async instructions are serialized due to", 0, 1),
+    ],
+)
+def test_serial_products_fail_the_build(message, status, expected):
+    compiler = ["sh", "-c", f'echo "$0" >&2; exit {status}', message]
+    script = ROOT / "tools/build_support/forbid_serial_products.sh"
+    result = subprocess.run(["sh", script, *compiler], capture_output=True, text=True)
+    assert result.returncode == expected
+    assert message in result.stderr

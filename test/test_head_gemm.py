@@ -5,6 +5,7 @@ The logits must never be rounded, so the data is random and the reference is at 
 """
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -239,6 +240,35 @@ def test_every_run_has_the_same_bits(cuda):
     first = run_linear(*tensors, upstream, **STATS)
     for _ in range(20):
         assert_same_bits(run_linear(*tensors, upstream, **STATS), first)
+
+
+@pytest.mark.parametrize("hidden", [8, 328])
+@pytest.mark.parametrize("replays", [False, True], ids=["eager", "graphs"])
+def test_calls_that_share_the_gpu_have_the_same_bits(cuda, hidden, replays):
+    """Which block takes a tile depends on what else runs, and no call may take another's."""
+    require_own_gemm(cuda)
+    flashloss.configure(skip_ignored_tokens=False)
+    problems = [random_head(1500 + 300 * i, 40001, BF16, cuda, hidden) for i in range(3)]
+    expected = [statistics_of(*tensors) for tensors in problems]
+    steps = [partial(statistics_of, *tensors) for tensors in problems]
+    if replays:
+        steps = [partial(replay, *capture(step)) for step in steps]
+    streams, results = [torch.cuda.Stream() for _ in range(4)], []
+    torch.cuda.synchronize()
+    with torch.cuda.stream(streams[-1]):
+        torch.cuda._sleep(10**7)  # which holds a multiprocessor
+    for _ in range(5):
+        for step, stream, alone in zip(steps, streams[:-1], expected, strict=True):
+            with torch.cuda.stream(stream):
+                results.append((step(), alone))
+    torch.cuda.synchronize()
+    for result, alone in results:
+        assert_same_bits(result, alone)
+
+
+def replay(graph, result):
+    graph.replay()
+    return result.clone()
 
 
 @every_way

@@ -299,3 +299,16 @@ def test_graph_replay_with_other_picks(cuda, picks):
     assert_all_close(
         fused, reference.linear_log_probs(input, linear_weight, index, {"loss": upstream})
     )
+
+
+@pytest.mark.parametrize("classes", [3, 100_000])
+def test_a_million_picks_of_one_sample(device, classes):
+    """Work that is quadratic in the picks would not end."""
+    logits = normal((1, classes), torch.float64, device).requires_grad_()
+    index = torch.randint(classes, (1, 2**20), device=device)
+    upstream = torch.randint(-4, 5, index.shape, device=device).double()
+    ours, stock = (
+        torch.autograd.grad(picked, logits, upstream)
+        for picked in (flashloss.log_probs(logits, index), logits.log_softmax(1).gather(1, index))
+    )
+    torch.testing.assert_close(ours, stock, rtol=1e-12, atol=1e-10)

@@ -194,8 +194,8 @@ def heads(dtype: torch.dtype) -> None:
 
 
 def a_ring_that_goes_round() -> None:
-    """Enough tiles that a block of our own GEMM gets one for each of its groups, and then more."""
-    head_step(flashloss.linear_cross_entropy, torch.bfloat16, (3, 192 * 200, 136), gradients=1)
+    """Enough tiles that a block of our own GEMM uses each slot for a tile, and then some again."""
+    head_step(flashloss.linear_cross_entropy, torch.bfloat16, (3, 192 * 700, 72), gradients=1)
 
 
 def row_operations(dtype: torch.dtype) -> None:

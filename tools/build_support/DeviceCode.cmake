@@ -9,6 +9,8 @@ cmake_path(GET NVCC PARENT_PATH nvcc_folder)
 set(CMAKE_CUDA_FLAGS_INIT "-L\"${nvcc_folder}/../lib\"")
 enable_language(CUDA)
 
+list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER sh ${CMAKE_CURRENT_LIST_DIR}/forbid_serial_products.sh)
+
 function(add_device_objects name)
   add_library(${name} OBJECT ${ARGN})
   target_compile_options(${name} PRIVATE
