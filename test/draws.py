@@ -236,10 +236,15 @@ class Draw:
 
     def stretch(self, upstream):
         """Often moves the upstream gradients, and a weight, to anywhere in float32's range."""
-        if self.dtype == torch.float16 or not self.chance("whole range", 0.4):
+        has_no_room = self.dtype == torch.float16 or self.choices.get("hard")
+        if has_no_room or not self.chance("whole range", 0.4):
             return upstream
         upstream, weight_power = by_name(upstream), 0
         names = [name for name in ("sample_weight", "weight") if name in self.options]
+        if self.options.get("reduction") == "mean" and "classes" in self.choices:
+            # A mean's class weights cancel, and as in stock the upstream value over their sum must
+            # be in range.
+            names = [name for name in names if name != "weight"]
         if names and [*upstream] == ["loss"] and self.chance("weight too", 0.7):
             name = self.pick("stretched", names)
             weight_power = self.pick("weight power", range(LEAST, GREATEST_RESULT + 1))
@@ -271,7 +276,8 @@ class Draw:
         self.maybe_option("max_saved_bytes", (0, 2**40))
         if self.chance("bias", 0.5):
             self.options["linear_bias"] = linear_weight[:, 0].flip(0)
-            if self.chance("far", 0.3):
+            unrounded = self.dtype.itemsize > 2 or self.options.get("logits_dtype") == torch.float32
+            if unrounded and self.chance("far", 0.5):
                 self.options["linear_bias"][self.random.randrange(classes)] = self.height()
         tensors = {"input": input, "linear_weight": linear_weight, "target": target}
         return [self.view(name, tensor) for name, tensor in tensors.items()]

@@ -69,6 +69,14 @@ def test_an_upstream_that_undoes_the_weights(device, way, dtype, name, size):
 
 
 @every_way
+@wide_dtypes
+@pytest.mark.parametrize("size", [2.0**-120, 2.0**110], ids=["tiny", "huge"])
+def test_class_weights_that_cancel_in_a_mean(device, way, dtype, size):
+    weight = uniform(CLASSES, torch.float32, device) * size
+    check_linear(*far_below(device, dtype), weight=weight, **UNROUNDED, **way)
+
+
+@every_way
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 @pytest.mark.parametrize("size", [2.0**-86, 2.0**86], ids=["tiny", "huge"])
 def test_hidden_states_and_a_weight_of_opposite_sizes(device, way, reduction, size):

@@ -47,7 +47,8 @@ void check_index(const Tensor& index, const Shape& samples, const Tensor& input)
 }
 
 Tensor target_for_picks(const Tensor& index) {
-  return at::constant_pad_nd(index, {0, 1}, kNoPick).amax(-1);
+  if (TORCH_STATICALLY_KNOWN_TRUE(index.sym_size(-1).sym_eq(0))) return index.sum(-1) + kNoPick;
+  return index.amax(-1).clamp_min(kNoPick);
 }
 
 Tensor gather_picks(const Tensor& rows, const Tensor& index) {
