@@ -39,6 +39,22 @@ def test_a_write_after_the_loss(device, reduction, write, max_saved_bytes, logit
 
 
 @every_write
+def test_a_write_to_the_weight_of_a_fused_head(device, write):
+    pytest.importorskip("transformers")
+    from tiny_model import run_model
+
+    input, linear_weight, target = head(40, 101, BF16, device)
+    leaves = {"input": input.clone(), "linear_weight": linear_weight.float()}
+    tensors = [leaf.requires_grad_() for leaf in leaves.values()]
+    with torch.autocast(device, BF16):
+        loss, _ = run_model(True, lambda x: x, lambda call: call(), *tensors, None, target)
+    write(leaves["linear_weight"])
+    (gradient,) = torch.autograd.grad(loss, leaves["input"])
+    expected = reference.linear_cross_entropy(input, linear_weight, target, {"loss": 1.0})
+    assert_all_close({"grad_input": gradient}, expected)
+
+
+@every_write
 def test_a_write_to_the_teacher(device, write):
     def gradients(change):
         torch.manual_seed(0)
