@@ -70,7 +70,8 @@ def learned_temperature(h, w, b, t):
 
 
 def learned_scale(h, w, b, t):
-    return flat(-b.float().exp().mean() * (h @ w.T.contiguous()).float(), t)
+    products = h @ w.T
+    return flat(-b.float().exp().mean() * products.float(), t), products
 
 
 def returned_after_softcap(h, w, b, t):
@@ -83,7 +84,8 @@ def transposed(h, w, b, t):
 
 
 def spatial(h, w, b, t):
-    return F.cross_entropy((w @ h.mT).float() * 2, t)
+    logits = w @ h.mT
+    return F.cross_entropy(logits.float() * 2, t), logits
 
 
 def log_softmax_and_nll(h, w, b, t):
@@ -110,7 +112,7 @@ def with_accuracy(h, w, b, t):
     logits = F.linear(h, w)
     loss = flat(logits.float(), t)
     with torch.no_grad():
-        return loss, (logits.argmax(-1) >= 0).sum()
+        return loss, (logits.argmax(-1) >= 0).sum(), logits
 
 
 def accumulated_in_place(h, w, b, t):
@@ -317,6 +319,10 @@ def returned_softcap_and_tempered(h, w, b, t):
     return flat(logits / 2, t), logits
 
 
+def logits_that_only_the_graph_has(h, w, b, t):
+    return F.cross_entropy(w.bfloat16() @ h.bfloat16().mT, t).float()
+
+
 def last_tokens(h, w, b, t):
     return flat((h @ w.T.contiguous())[:, -3:].contiguous(), t[:, -3:].contiguous())
 
@@ -352,6 +358,7 @@ LEFT = {
     unreduced_float32: "float32 logits without the one-pass gradient",
     returned_softcap_and_tempered: FUSED,
     written_after_the_loss: "operands change before the backward",
+    logits_that_only_the_graph_has: "Inductor writes the gradient over the logits",
     last_tokens: "Inductor holds only a slice of the logits",
     first_rows_gathered: "gather may leave rows out",
     probabilities: "probability targets",
@@ -387,9 +394,10 @@ def test_size_decides_between_inductor_the_loss_and_the_head(
 ):
     monkeypatch.setattr(policy, "FEWEST_LOGITS", 3 * STEPS * CLASSES)
     monkeypatch.setattr(policy, "FEWEST_HEAD_LOGITS", 4 * STEPS * CLASSES)
-    compiled = torch.compile(torchtitan, dynamic=False)
+    form = gather_minus_logsumexp
+    compiled = torch.compile(form, dynamic=False)
     for batch, outcome in [(2, (0, {"small loss": 1})), (3, (1, {})), (4, (1, {}))]:
-        assert_like_stock(compiled, torchtitan, draw(device, torch.bfloat16, batch))
+        assert_like_stock(compiled, form, draw(device, torch.bfloat16, batch))
         assert outcomes() == outcome and bool(heads) == (batch == 4)
 
 

@@ -201,11 +201,6 @@ def _index(logits: Tensor, index: Any) -> Step | None:
     return Slice(tuple(slices[:-1]), slices[-1])
 
 
-def can_join_head(bias: Tensor, dtype: torch.dtype, autocasts: bool) -> bool:
-    """Whether a head that computes in `dtype` can take an added bias as its own."""
-    return bias.dtype == dtype or (autocasts and bias.dtype == torch.float32)
-
-
 def is_whole(index: Any) -> bool:
     """Whether this is the slice `:`."""
     return isinstance(index, slice) and all(

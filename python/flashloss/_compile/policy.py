@@ -78,11 +78,15 @@ def check_order(loss: Loss, timeline: Timeline) -> None:
 
 
 def check_later_writes(loss: Loss, timeline: Timeline) -> None:
-    """Our backward reads operands of which stock's may read only a cast or a result."""
+    """Our backward reads operands of which stock's may read only a result."""
 
     def is_at_risk() -> bool:
+        head = loss.head
+        cast = [n for n in head[:2] if value_of(n).dtype != head.dtype] if head else []
         return needs_gradient(loss.root) and any(
-            timeline.may_change(operand, loss.root, timeline.end) for operand in loss.operands()
+            timeline.may_change(operand, loss.root, timeline.end)
+            for operand in loss.operands()
+            if operand not in cast
         )
 
     if is_at_risk() and not loss.is_chunked_head:
@@ -161,7 +165,9 @@ def check_without_head(loss: Loss, is_lifted: bool) -> None:
         raise Refusal("Inductor holds only a slice of the logits")
     if value_of(loss.logits).dtype == torch.float32 and not _has_one_pass(loss, is_lifted):
         raise Refusal("float32 logits without the one-pass gradient")
-    if _inductor_overwrites(loss) and not is_lifted:
+    # Our gradient would need memory of its own in the graph. Lifted, it would live until the end
+    # of the body's backward. For a `gather` Inductor too fills a new tensor.
+    if not (loss.is_returned or loss.gathered or _is_input(_base_of(loss.logits))):
         raise Refusal("Inductor writes the gradient over the logits")
 
 
@@ -181,7 +187,6 @@ def uses_override(loss: Loss, is_lifted: bool) -> bool:
         is_lifted
         and needs_gradient(loss.root)
         and loss.head is None
-        and not _inductor_overwrites(loss)
         # For a loss of each token, that takes a trip more.
         and (loss.reduction != "none" or not may_hold_logits(loss))
         and (loss.scaling, loss.learned_scale) == (Scaling(), None)
@@ -198,9 +203,8 @@ def gains_by_lifting(loss: Loss, place: Place) -> bool:
         check_without_head(loss, is_lifted=True)
     except Refusal:
         return False
-    gains = _has_one_pass(loss, is_lifted=True) or _inductor_overwrites(loss)
-    is_copied = _gradient_is_copied(loss.logits, place)
-    return needs_gradient(loss.root) and ((gains and not is_copied) or loss.is_returned)
+    gains = _has_one_pass(loss, is_lifted=True) and not _gradient_is_copied(loss.logits, place)
+    return needs_gradient(loss.root) and (gains or loss.is_returned)
 
 
 def direct_call_gains_by_lifting(node: Node, place: Place) -> bool:
@@ -229,11 +233,6 @@ def longest_tail(logits: int) -> int:
 
 def _has_one_pass(loss: Loss, is_lifted: bool) -> bool:
     return loss.reduction != "none" and uses_override(loss, is_lifted)
-
-
-def _inductor_overwrites(loss: Loss) -> bool:
-    """It does where only the graph has the logits. For a `gather` it fills a new tensor instead."""
-    return not (loss.is_returned or loss.gathered or _is_input(_base_of(loss.logits)))
 
 
 def _is_shift(part: slice) -> bool:

@@ -26,6 +26,7 @@ _READ_ONLY = (
     VIEWS
     | ARITHMETIC
     | {*"argmax cross_entropy gather linear log_softmax logsumexp nll_loss pad tanh".split()}
+    | {*"matmul mm mT t T".split()}
 )
 # These change what a tensor is, so its example value no longer describes its earlier uses.
 _REDEFINITIONS = frozenset(
