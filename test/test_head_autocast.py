@@ -39,15 +39,27 @@ def test_a_write_after_the_loss(device, reduction, write, max_saved_bytes, logit
 
 
 @every_write
-def test_a_write_to_the_weight_of_a_fused_head(device, write):
+@pytest.mark.filterwarnings("ignore:fuse_head")
+@pytest.mark.parametrize("measures", [False, True])
+def test_a_write_to_the_weight_of_a_fused_head(device, write, measures):
     pytest.importorskip("transformers")
     from tiny_model import run_model
+
+    seen = []
+
+    def loss_and_metric(head_and_loss):
+        outputs = head_and_loss()
+        if measures:
+            seen[0].argmax(-1)
+        return outputs
 
     input, linear_weight, target = head(40, 101, BF16, device)
     leaves = {"input": input.clone(), "linear_weight": linear_weight.float()}
     tensors = [leaf.requires_grad_() for leaf in leaves.values()]
     with torch.autocast(device, BF16):
-        loss, _ = run_model(True, lambda x: x, lambda call: call(), *tensors, None, target)
+        loss, _ = run_model(
+            True, lambda x: seen.append(x) or x, loss_and_metric, *tensors, None, target
+        )
     write(leaves["linear_weight"])
     (gradient,) = torch.autograd.grad(loss, leaves["input"])
     expected = reference.linear_cross_entropy(input, linear_weight, target, {"loss": 1.0})

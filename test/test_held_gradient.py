@@ -270,6 +270,7 @@ def test_kept_losses_hold_nothing_after_compiled_autograd(device, override, loss
     with one_pass():
         for _ in range(CALLS_UNTIL_HIT):
             step()
-        held = with_compiled_autograd(lambda: [step(), footprint_on(device, step).held][1])
-    assert held < x.nbytes // 8
+        # A step that compiles leaves garbage of the compiler's own.
+        steps = with_compiled_autograd(lambda: [footprint_on(device, step) for _ in range(4)])
+    assert steps[-1].held < x.nbytes // 8
     assert module is flashloss or fused_calls()
