@@ -65,15 +65,19 @@ def test_grad_mode_stays_as_the_function_leaves_it(device, override, compiler):
     assert outcomes() == (1, {})
 
 
-def test_memory_bank_is_written_after_its_loss(device, override, compiler):
+@pytest.mark.parametrize("writer", ["graph", "caller"])
+def test_memory_bank_is_written_after_its_loss(device, override, compiler, writer):
     def function(h, bank, t):
         with torch.autocast(device, torch.bfloat16):
             loss = F.cross_entropy(h @ bank.T, t)
-        bank[t] = h.detach()
+        if writer == "graph":
+            bank[t] = h.detach()
         return loss
 
     def train(function, h, bank, t):
         loss = function(h, bank, t)
+        if writer == "caller":
+            bank[t] = h.detach()
         return loss, torch.autograd.grad(loss, h), bank
 
     h, w, _, _ = draw(device)
