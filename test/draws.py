@@ -241,9 +241,10 @@ class Draw:
             return upstream
         upstream, weight_power = by_name(upstream), 0
         names = [name for name in ("sample_weight", "weight") if name in self.options]
-        if self.options.get("reduction") == "mean" and "classes" in self.choices:
-            # A mean's class weights cancel, and as in stock the upstream value over their sum must
-            # be in range.
+        is_soft = self.choices.get("probabilities") or "label_smoothing" in self.options
+        if "classes" in self.choices and (is_soft or self.options.get("reduction") == "mean"):
+            # A class weight multiplies a soft target, and a mean's sum of them divides the upstream
+            # value, in float32 and before anything could bring the result back into range.
             names = [name for name in names if name != "weight"]
         if names and [*upstream] == ["loss"] and self.chance("weight too", 0.7):
             name = self.pick("stretched", names)
