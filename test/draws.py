@@ -33,6 +33,7 @@ from routes import (
     can_guess,
     check_linear,
     check_linear_log_probs,
+    expected_by,
     check_log_probs,
     one_pass,
     random_upstream,
@@ -404,4 +405,5 @@ class Draw:
         with one_pass(guessing):
             for _ in range(self.pick("calls", (1, CALLS_UNTIL_HIT)) if guessing else 1):
                 result = run(loss, x, target, upstream, route, layout, **self.options)
-        assert_all_close(result, getattr(reference, loss)(x, target, upstream, **self.options))
+        expected = getattr(reference, loss)(x, target, upstream, **self.options)
+        assert_all_close(result, expected_by(route, loss, x, expected))

@@ -144,6 +144,12 @@ def rescaled(exact, dtype):
     return reference.Exact(exact.value, exact.slack + first_rounding)
 
 
+def expected_by(route, loss, input, expected):
+    if not holds_gradient(loss, route):
+        return expected
+    return expected | {"grad_input": rescaled(expected["grad_input"], input.dtype)}
+
+
 def check(loss, input, target, upstream=None, routes=None, upstream_layout="contiguous", **options):
     """Compares each route with the reference, and returns the results of each."""
     __tracebackhide__ = True
@@ -157,25 +163,20 @@ def check(loss, input, target, upstream=None, routes=None, upstream_layout="cont
     def run_route(route):
         return run(loss, input, target, upstream, route, upstream_layout, **options)
 
-    def expected_by(route):
-        if not holds_gradient(loss, route):
-            return expected
-        return expected | {"grad_input": rescaled(expected["grad_input"], input.dtype)}
-
     results = []
     for route in routes:
         with noting(f"{loss}, {route}, {input.dtype} {tuple(input.shape)} {input.stride()}"):
             results.append(run_route(route))
-            assert_all_close(results[-1], expected_by(route))
+            assert_all_close(results[-1], expected_by(route, loss, input, expected))
     if can_guess(loss) and reduction_of(loss, options) != "none":
         for route in routes if loss == "cross_entropy" else routes[-1:]:
             about = f"one pass, {route}, {input.dtype} {tuple(input.shape)} {input.stride()}"
             with one_pass(), noting(about):
                 *earlier, hit = (run_route(route) for _ in range(CALLS_UNTIL_HIT))
-                assert_all_close(hit, expected_by(route))
+                assert_all_close(hit, expected_by(route, loss, input, expected))
                 for call, result in enumerate(earlier):
                     if holds_gradient(loss, route):
-                        assert_all_close(result, expected_by(route))
+                        assert_all_close(result, expected_by(route, loss, input, expected))
                     else:
                         assert_same_bits(result, hit, f"call {call} beside the hit")
     assert_same_bits(input, original, "the input afterwards")

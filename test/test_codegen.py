@@ -359,9 +359,9 @@ def test_pointwise_entry_gives_the_override():
     assert_expected_inline(
         "\n".join(line for line in text.splitlines() if ".loss = " in line),
         """\
-  return function({.loss = "huber_loss", .targets = override::StockTargets::like_input, .dtype = override::StockDtype::input, .layout = override::StockLayout::input, .self = self, .target = target, .reduction = reduction, .options = {double(delta)}});
-  return function({.loss = "huber_loss", .targets = override::StockTargets::like_input, .dtype = override::StockDtype::input, .layout = override::StockLayout::input, .grad_output = grad_output, .self = self, .target = target, .reduction = reduction, .options = {double(delta)}});
-  return function({.loss = "l1_loss", .targets = override::StockTargets::numbers, .dtype = override::StockDtype::promoted, .layout = override::StockLayout::input, .self = self, .target = target, .reduction = reduction, .options = {}});""",
+  return function({.loss = "huber_loss", .targets = override::StockTargets::like_input, .dtype = override::StockDtype::input, .layout = ops::Layout::kInput, .gradient_layout = ops::Layout::kInput, .self = self, .target = target, .reduction = reduction, .options = {double(delta)}});
+  return function({.loss = "huber_loss", .targets = override::StockTargets::like_input, .dtype = override::StockDtype::input, .layout = ops::Layout::kInput, .gradient_layout = ops::Layout::kInput, .grad_output = grad_output, .self = self, .target = target, .reduction = reduction, .options = {double(delta)}});
+  return function({.loss = "l1_loss", .targets = override::StockTargets::numbers, .dtype = override::StockDtype::promoted, .layout = ops::Layout::kInput, .gradient_layout = ops::Layout::kInput, .self = self, .target = target, .reduction = reduction, .options = {}});""",
     )
 
 

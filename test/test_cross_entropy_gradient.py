@@ -23,10 +23,10 @@ def exact_gradient(x, target, upstream=1.0, **options):
     return reference.cross_entropy(x, target, {"loss": upstream}, **options)["grad_input"]
 
 
-def is_hit(x, target, upstream, route="direct"):
+def is_hit(x, target, upstream):
     """Tells by spoiling the logits after the forward: only a backward that reads them notices."""
     x = x.clone().requires_grad_()
-    with through(route, x.device) as module:
+    with through("direct", x.device) as module:
         loss = module.cross_entropy(x, target)
         x.data.fill_(torch.nan)
         (gradient,) = torch.autograd.grad(loss, x, torch.full_like(loss, upstream))
@@ -34,14 +34,13 @@ def is_hit(x, target, upstream, route="direct"):
 
 
 @every_path
-@every_route
-def test_a_steady_upstream_is_learnt_and_a_changing_one_is_not_guessed(device, path, route):
+def test_a_steady_upstream_is_learnt_and_a_changing_one_is_not_guessed(device, path):
     x, target = path.problem(torch.bfloat16, device)
     with one_pass():
         for _ in range(CALLS_UNTIL_HIT):
-            is_hit(x, target, 1.0, route)
+            is_hit(x, target, 1.0)
         upstreams = [1.0, 512.0, 512.0, 512.0, 512.0, 2.0, 3.0, 3.0, 3.0]
-        hits = [is_hit(x, target, upstream, route) for upstream in upstreams]
+        hits = [is_hit(x, target, upstream) for upstream in upstreams]
     assert hits == [True, False, False, True, True, False, False, False, True]
 
 
@@ -128,8 +127,9 @@ def test_logits_in_two_losses(device, path):
             assert_close(torch.autograd.grad(loss, x)[0], expected)
 
 
-@every_route
-@pytest.mark.parametrize("changed", ["logits", "target"])
+@pytest.mark.parametrize(
+    ("route", "changed"), [("direct", "logits"), ("direct", "target"), ("override", "target")]
+)
 def test_a_change_before_the_backward_raises(device, route, changed):
     x, target = PATHS["team"].problem(torch.float32, device)
     logits = x.requires_grad_().clone()

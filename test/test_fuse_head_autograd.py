@@ -297,14 +297,15 @@ def test_returned_logits_are_those_of_the_loss(metric_first):
         return loss
 
     stock, batch = processed(lambda x: x, criterion), make_batch()
-    ours, theirs = fused_copy(stock)(**batch), stock(**batch)
+    fused = fused_copy(stock)
+    ours, theirs = fused(**batch), stock(**batch)
     assert type(ours.logits) is torch.Tensor
     gradient = partial(torch.autograd.grad, retain_graph=True)
     assert_agree(gradient(ours.loss, ours.logits), gradient(theirs.loss, theirs.logits))
-    if metric_first:  # The loss has saved them.
-        ours.logits.mul_(2)
-        with pytest.raises(RuntimeError, match="inplace|in.place"):
-            ours.loss.backward()
+    for output in (ours, theirs):
+        output.logits.detach().mul_(2)
+        output.loss.backward()
+    assert_agree(gradients(fused), gradients(stock))
 
 
 @pytest.mark.parametrize("trained_at_the_head", [False, True])

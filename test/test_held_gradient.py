@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo import compiled_autograd
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import flashloss
@@ -121,6 +122,42 @@ def test_only_kept_samples_pass_on_an_upstream_value_that_is_not_finite(device, 
     for reduction, upstream in (("mean", value), ("none", x.new_full(target.shape, value))):
         rows = gradient_for(upstream, x, target, reduction=reduction).movedim(1, -1)
         assert (rows[target < 0] == 0).all() and not rows[target >= 0].isfinite().any()
+
+
+def test_an_earlier_upstream_value_does_not_spoil_probabilities_of_another_size(device):
+    x, _ = problem(device)
+    target = normal(x.shape, x.dtype, device).softmax(1)
+    for earlier, size in ((2.0**50, 2.0**83), (2.0**-40, 2.0**-100)):
+        with one_pass():
+            gradient_for(earlier, x, target)
+            gradient = gradient_for(1 / size, x, target * size)
+        assert_agree(gradient, gradient_for(1.0, x, target))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_hook_may_compress_what_is_saved(device, dtype, reduction, weighted):
+    x, target = problem(device, dtype, (4096, 100))
+    weight = uniform(100, dtype, device) if weighted else None
+
+    def compress(tensor):
+        return (
+            tensor.half() if tensor.is_floating_point() and tensor.dim() else tensor,
+            tensor.dtype,
+        )
+
+    def gradient(x, weight):
+        x = x.detach().requires_grad_()
+        loss = F.cross_entropy(x, target, weight, reduction=reduction)
+        return torch.autograd.grad(loss, x, torch.full_like(loss, 256))[0]
+
+    with (
+        through("override", device),
+        saved_tensors_hooks(compress, lambda kept: kept[0].to(kept[1])),
+    ):
+        ours = gradient(x, weight)
+    assert_agree(ours, exact(gradient, x, weight), torch.bfloat16)
 
 
 def test_a_steady_upstream_value_is_rounded_once(device):

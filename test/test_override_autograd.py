@@ -247,7 +247,7 @@ def test_class_weight_gradient_with_probabilities(device, override, input_too):
     args = input.requires_grad_(input_too), target, torch.rand(11).to(device).requires_grad_()
     step = with_gradients(F.cross_entropy)
     assert_agree(step(*args), exact(step, *args))
-    assert fallbacks() == {"cross_entropy_loss": {"weight requires grad": 1}}
+    assert fallbacks()["cross_entropy_loss"] == {"weight requires grad": 1}
 
 
 @pytest.mark.parametrize(

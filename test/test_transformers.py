@@ -22,7 +22,7 @@ from language_models import (
     with_causal_lm_loss,
 )
 from problems import labels_for, normal
-from routes import differentiate
+from routes import differentiate, expected_by
 
 pytestmark = pytest.mark.filterwarnings("error:fuse_head")
 
@@ -41,6 +41,7 @@ def test_causal_lm_loss(device, dtype, shifted, count):
 
     options = {"dim": 2, "ignore_index": -1, "normalizer": None if count is None else 17}
     expected = reference.cross_entropy(logits, target, {"loss": 0.75}, **options)
+    expected = expected_by("override", "cross_entropy", logits, expected)
     assert_all_close(differentiate(loss, {"input": logits}, 0.75), expected)
 
 

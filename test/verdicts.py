@@ -136,7 +136,11 @@ def costs_of(program, side, device):
     def step():
         """Keeps the losses, and with them the finished graph, as a careless logger does."""
         outputs = run.forward()
-        run.backward(outputs, run.upstreams(outputs, 1.0), retain=False)
+        upstreams = [
+            [torch.full_like(output, term.coefficient) for output in own]
+            for term, own in zip(program.terms, outputs, strict=True)
+        ]
+        run.backward(outputs, upstreams, retain=False)
         kept.extend(output for own in outputs for output in own)
 
     footprint = footprint_on(device, step)

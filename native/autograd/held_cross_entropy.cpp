@@ -35,8 +35,8 @@ struct HeldCrossEntropy : LossOf<HeldCrossEntropy> {
     CrossEntropyProblem of_logits = problem;
     of_logits.input = logits;
     held_for = ops::new_held_for(logits);
-    return {
-        ops::write_held_gradient(of_logits, dtype, problem.input, held_for, early.history_slot)};
+    return {ops::write_held_gradient(of_logits, dtype, problem.input, held_for, early.history_slot,
+                                     !step.may_work_early)};
   }
 
   Tensors backward(const Step& step, const Tensors& upstream) override {
@@ -67,8 +67,8 @@ struct HeldCrossEntropy : LossOf<HeldCrossEntropy> {
   }
 
  private:
-  Tensor guess() const { return held_for[0]; }
-  Tensor divisor() const { return held_for[-1]; }
+  Tensor guess() const { return held_for.contiguous().view(at::kDouble)[0]; }
+  Tensor divisor() const { return held_for.contiguous().view(at::kDouble)[-1]; }
 
   // Each row's softmax, times the sum of its targets: the gradient is a multiple of that, less the
   // targets.
@@ -76,21 +76,26 @@ struct HeldCrossEntropy : LossOf<HeldCrossEntropy> {
     const ops::CrossEntropyShape shape = ops::check_cross_entropy(problem);
     const at::ScalarType real = held.scalar_type();
     const Tensor rows = held.movedim(shape.class_dim, -1);
-    Tensor factor = guess() / divisor(), targets;
+    Tensor factor = guess() / divisor(), targets, is_target;
     if (shape.has_probabilities) {
       targets = problem.target.movedim(shape.class_dim, -1).to(real);
     } else {
       const Targets indices(problem.target, shape.samples, problem.options.ignore_index,
                             problem.weight, real);
       const Tensor index = indices.index.unsqueeze(-1);
-      targets = (at::arange(rows.sym_size(-1), index.options()) == index).to(real);
+      is_target = at::arange(rows.sym_size(-1), index.options()) == index;
+      targets = is_target.to(real);
       factor = factor * indices.weight.unsqueeze(-1);
     }
     if (const double smoothing = problem.options.label_smoothing; smoothing != 0) {
       targets = targets * (1 - smoothing) + at::full_like(factor, smoothing) / rows.sym_size(-1);
     }
     const Tensor has_gradient = (factor != 0) & factor.isfinite();
-    return (rows / at::where(has_gradient, factor, 1) + targets).movedim(-1, shape.class_dim);
+    Tensor mass = rows / at::where(has_gradient, factor, 1) + targets;
+    if (is_target.defined()) {  // whose entry is near -1, and so has lost the most
+      mass = at::where(is_target, 1 - mass.masked_fill(is_target, 0).sum(-1, true), mass);
+    }
+    return mass.movedim(-1, shape.class_dim);
   }
 };
 

@@ -28,14 +28,16 @@ struct HeldFor {
 struct Holding {
   HeldFor* held_for = nullptr;
   double least = 0, greatest = 0;  // for the factor on probabilities in the heaviest row
-  bool trusts_history = false;     // if not, the guess is 1
+  double widest_guess = 0;         // a guess beyond this factor from 1 is replaced by 1
 
   FLASHLOSS_INLINE explicit operator bool() const { return held_for != nullptr; }
 
   // The guess, times the power of two that brings it into range.
   FLASHLOSS_INLINE double fit(double guess, double divisor, double weight) const {
     constexpr int kWidestExponent = 120;  // the kernels keep guess / divisor in float32
-    if (!trusts_history || !is_regular(guess / divisor * weight)) guess = 1;
+    const bool is_trusted =
+        std::fabs(guess) <= widest_guess && std::fabs(guess) * widest_guess >= 1;
+    if (!is_trusted || !is_regular(guess / divisor * weight)) guess = 1;
     const double factor = std::fabs(guess / divisor * weight);
     if (!is_regular(factor)) return guess;
     const int shift = factor > greatest ? std::ilogb(greatest / factor)

@@ -14,16 +14,22 @@ namespace {
 
 using Role = core::Guess::Role;
 
-core::Holding holding_for(const CrossEntropyProblem& problem, void* held_for, bool has_history) {
-  core::Holding holding{static_cast<core::HeldFor*>(held_for), 0x1p-40, 0x1p64, has_history};
-  if (problem.input.scalar_type() == at::kHalf) {
-    // At the very top of its narrow range, no true upstream value could have kept more digits.
-    holding.greatest = std::numeric_limits<at::Half>::max();
-    holding.least = holding.greatest / 2;
-  } else if (problem.weight.defined() && problem.options.reduction == "none") {
-    holding.least = holding.greatest / 2;  // a light sample's own upstream value may be large
-  }
-  return holding;
+core::Holding holding_for(const CrossEntropyProblem& problem, void* held_for, bool has_history,
+                          bool may_be_compressed) {
+  // The plan does not read probabilities, which can be of any size.
+  const double widest_guess = !has_history                         ? 0
+                              : problem.target.is_floating_point() ? 0x1p16
+                                                                   : 0x1p900;
+  const auto within = [&](double least, double greatest) {
+    return core::Holding{static_cast<core::HeldFor*>(held_for), least, greatest, widest_guess};
+  };
+  // At the very top of its narrow range, no true upstream value could have kept more digits.
+  if (problem.input.scalar_type() == at::kHalf) return within(65504. / 2, 65504);
+  if (may_be_compressed) return within(0x1p6, 0x1p7);  // which even 8-bit types hold
+  // A light sample's own upstream value may be large.
+  if (problem.weight.defined() && problem.options.reduction == "none")
+    return within(0x1p63, 0x1p64);
+  return within(0x1p-40, 0x1p64);
 }
 
 }  // namespace
@@ -56,13 +62,15 @@ at::Tensor new_held_gradient(const CrossEntropyProblem& problem) {
 }
 
 at::Tensor new_held_for(const at::Tensor& input) {
-  return at::empty({sizeof(core::HeldFor) / sizeof(double)}, input.options().dtype(at::kDouble));
+  return at::empty({sizeof(core::HeldFor) / sizeof(double)}, input.options().dtype(at::kLong));
 }
 
 at::Tensor write_held_gradient(const CrossEntropyProblem& problem,
                                std::optional<at::ScalarType> loss_dtype, const at::Tensor& held,
-                               const at::Tensor& held_for, int history_slot) {
-  const core::Holding holding = holding_for(problem, write_address(held_for), history_slot >= 0);
+                               const at::Tensor& held_for, int history_slot,
+                               bool may_be_compressed) {
+  const core::Holding holding =
+      holding_for(problem, write_address(held_for), history_slot >= 0, may_be_compressed);
   const core::Guess guess{Role::kMake, std::max(history_slot, 0), &holding.held_for->guessed};
   return run_cross_entropy(problem, {.loss = true,
                                      .loss_dtype = loss_dtype,
@@ -90,8 +98,7 @@ at::Tensor rescale_held_gradient(const at::Tensor& upstream, const at::Tensor& h
   const int64_t dim = class_dim_of(problem);
   const bool is_reduced = problem.options.reduction != "none";
   Binding binding(input.device());
-  void* const guessed =
-      const_cast<void*>(binding.array(held_for, held_for.sym_sizes(), at::kDouble));
+  void* const guessed = const_cast<void*>(binding.array(held_for, held_for.sym_sizes(), at::kLong));
   core::RescaleCall call{
       .count = input.numel(),
       .classes = input.size(dim),

@@ -32,6 +32,8 @@ _READ_ONLY = (
 _REDEFINITIONS = frozenset(
     "as_strided_ detach_ requires_grad_ resize_ set_ squeeze_ t_ transpose_ unsqueeze_".split()
 )
+# These leave the version of their running statistics as it was.
+_WRITERS_OF_STATISTICS = ("batch_norm", "instance_norm")
 
 
 class Mode(NamedTuple):
@@ -68,7 +70,10 @@ class Timeline:
             return True
         # A version tells that there was a write, but not when.
         return any(
-            _changes_state(node) or not self._sees_writes or torch_internals.was_written(alias)
+            _changes_state(node)
+            or not self._sees_writes
+            or torch_internals.was_written(alias)
+            or name_of(node).endswith(_WRITERS_OF_STATISTICS)
             for node in self._between(first, last)
             for alias in _writable_by(node)
             if any(_may_overlap(alias, tensor) for tensor in tensors)
