@@ -41,6 +41,20 @@ def test_loss_uses_the_weight_that_is_then_replaced(device, override, compiler, 
 
 
 @torch.no_grad()
+def test_loss_uses_the_bias_that_then_serves_as_a_running_mean(device, override, compiler):
+    def function(h, w, b, t):
+        mean = b * 1
+        loss = flat(F.linear(h, w, mean), t)
+        return loss, F.batch_norm(w.T, mean, torch.ones_like(b), training=True, momentum=1.0)
+
+    arguments = draw(device)
+    with switched_off():
+        expected = function(*arguments)
+    assert_agree(torch.compile(function, fullgraph=True)(*arguments), expected, torch.float32)
+    assert outcomes() != (0, {})
+
+
+@torch.no_grad()
 def test_loss_uses_the_weight_whose_write_leaves_no_version(device, override, compiler):
     def function(h, w, alias, t):
         loss = flat(F.linear(h, w), t)
