@@ -1,7 +1,7 @@
 """Asks the library at which row lengths its CUDA kernels change. No GPU is needed.
 
 The tests, the sanitizer's workload and the benchmark's sweep take their shapes from here, so they
-follow native/core/tuning.h.
+follow native/kernels/core/base/tuning.h.
 """
 
 import functools

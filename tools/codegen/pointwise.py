@@ -54,6 +54,8 @@ def files(manifest: Manifest) -> dict[str, str]:
     includes = ["<string_view>", *map(_functor_header, losses)]
     return {
         "PointwiseLosses.h": cpp.header(includes, _visitor(losses)),
-        "cuda/PointwiseLosses.cpp": cpp.source(['"core/pointwise_call.h"'], _cuda_choice(losses)),
+        "cuda/PointwiseLosses.cpp": cpp.source(
+            ['"core/pointwise/pointwise_call.h"'], _cuda_choice(losses)
+        ),
         **{f"cuda/{loss.operator.name}.cu": _cuda_source(loss) for loss in losses},
     }

@@ -1,0 +1,46 @@
+// The head's first GEMM, for bfloat16 on compute capability 9.0. Its epilogue summarises the rows
+// from the float32 accumulators, so the logits are never rounded. docs/architecture.md explains it.
+#pragma once
+
+#include "core/losses/shift.h"
+#include "core/rows/samples.h"
+#include "core/rows/scaling.h"
+
+namespace flashloss::core {
+
+// The classes of one tile. `bias` and `soft_targets` are padded with zeros to a multiple of it.
+inline constexpr int kGemmTileClasses = 192;
+
+struct LogitsGemmCall {
+  enum class Output : int8_t {
+    kNothing,
+    // In bfloat16: 2^(z * log2(e) - the row's shift), times the slope of a softcap's tanh.
+    kExponentials,
+    kLogits,  // in float32
+  };
+
+  int tokens = 0, classes = 0, hidden = 0;
+  // Matrices whose rows are `pitch` elements apart, and aligned to 16 bytes.
+  const void *input = nullptr, *weight = nullptr;
+  int64_t input_pitch = 0, weight_pitch = 0;
+  const float* bias = nullptr;
+  const float* soft_targets = nullptr;  // the smoothing's weight on each class
+
+  IndexTargets targets;
+  int64_t first_class = 0;  // of this shard
+  ScalingOptions scaling_options;
+  bool tracks_stats = false;
+
+  Output output = Output::kNothing;
+  void* matrix = nullptr;
+  int64_t matrix_pitch = 0;
+  double* shifts = nullptr;   // whole numbers, one for each token
+  void* summaries = nullptr;  // RowSummary<float>[tokens]
+
+  // The logits of `picks` chosen classes a token. A negative index gets 0.
+  int picks = 0;
+  const int64_t* index = nullptr;
+  float* picked_logits = nullptr;
+};
+
+}  // namespace flashloss::core

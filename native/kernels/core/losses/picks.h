@@ -1,0 +1,179 @@
+// The few classes that each sample picks, and the rest of its row apart from them. Unless a call
+// has soft targets or an upstream gradient for the entropy, a row's gradient is one coefficient
+// times the softmax, except at its picks. That is what lets the head do without a pass over the
+// row.
+#pragma once
+
+#include "core/losses/cross_entropy.h"
+
+namespace flashloss::core {
+
+// Of the cross entropy's call, it uses the options, the targets, the upstream gradients and one
+// known summary a row. `written`, if there is one, receives the picks' entries. Arrays are
+// [samples][picks].
+struct PicksCall : CrossEntropyCall {
+  int64_t picks = 1;
+  // Without an index, the target is the one pick. With one, a negative entry picks nothing, the
+  // target is any valid pick, and grad_lse is minus the sum of grad_picks.
+  const int64_t* index = nullptr;
+  const void* picked_logits = nullptr;
+  const void* grad_picks = nullptr;
+  const int64_t* order = nullptr;  // with grad_picks: a stable argsort of each sample's index
+
+  void* logprobs = nullptr;  // what a forward writes
+
+  // What a backward writes: each pick's gradient, and each sample's coefficient of the softmax. A
+  // class that is picked twice has all of its gradient at the first place.
+  void* entries = nullptr;
+  void* coefficients = nullptr;
+  bool zeroes_picks = false;  // in `written`
+
+  // If given, `written` holds exponentials, and stands for the gradient once each row is multiplied
+  // by its factor.
+  double* row_factors = nullptr;
+  // If given, the call does nothing else but choose those factors for exponentials with these
+  // shifts, and the power of two by which each row has to be multiplied first.
+  const double* shifts = nullptr;
+  double* rescalings = nullptr;
+};
+
+// M is the scalar Math with which the rows were summarised.
+template <class M>
+class Pick {
+  using Real = typename M::Value;
+  using Exact = ScalarMath<Real>;
+
+ public:
+  FLASHLOSS_INLINE Pick(const PicksCall& call, int64_t turn)
+      : call_(call),
+        row_(turn / call.picks),
+        first_(row_ * call.picks),
+        turn_(turn),
+        place_(place_at(turn)),
+        target_(call, row_),
+        summary_(static_cast<const RowSummary<Real>*>(call.known_summaries)[row_]),
+        column_(call.index && target_.label.kept ? call.index[place_] : target_.column) {}
+
+  FLASHLOSS_INLINE void run() const {
+    const bool is_valid = uint64_t(column_) < uint64_t(call_.classes);
+    if (call_.logprobs) {
+      store(call_.logprobs, place_,
+            is_valid ? call_.gain.as<Real>() * gap() - std::log1p(excess()) : 0);
+      return;
+    }
+    RowGradient<Real> terms{};
+    if (target_.label.kept) {
+      terms = CrossEntropyRow<M, false>(call_, row_, target_, summary_)
+                  .gradient(Real(call_.shared_upstream()));
+    }
+    if (turn_ == first_) {
+      if (call_.shifts) choose_factor(terms);
+      store(call_.coefficients, row_,
+            terms.per_exp == 0 ? 0 : terms.per_exp * (1 + excess()) / chain());
+    }
+    if (call_.shifts) return;
+
+    const bool repeats =
+        call_.order && turn_ > first_ && call_.index[place_at(turn_ - 1)] == column_;
+    const bool has_entry = is_valid && !repeats;
+    Real entry = 0;
+    if (has_entry && !call_.zeroes_picks) entry = call_.index ? from_upstream() : terms.at_target;
+    store(call_.entries, place_, entry);
+    if (call_.written && has_entry) {
+      if (call_.row_factors && entry != 0) entry = Real(entry / call_.row_factors[row_]);
+      const Rows& rows = call_.written;
+      Values{rows.data, rows.dtype}.store(
+          rows.offset(call_.samples, row_) + column_ * rows.class_stride, entry);
+    }
+  }
+
+ private:
+  // How many powers of two a row may lie from an even split before it is worth a pass.
+  static constexpr int kLargestImbalance = 24;
+
+  // The picks of one class have consecutive turns.
+  FLASHLOSS_INLINE int64_t place_at(int64_t turn) const {
+    return call_.order ? first_ + call_.order[turn] : turn;
+  }
+
+  FLASHLOSS_INLINE Real upstream_at(int64_t place) const {
+    return static_cast<const Real*>(call_.grad_picks)[place];
+  }
+
+  static FLASHLOSS_INLINE void store(void* array, int64_t place, Real value) {
+    if (array) static_cast<Real*>(array)[place] = value;
+  }
+
+  FLASHLOSS_INLINE Real chain() const { return call_.gain.as<Real>() * call_.slope.as<Real>(); }
+  FLASHLOSS_INLINE Real excess() const {
+    return (summary_.sums.maxima - 1) + summary_.sums.below_max;
+  }
+  FLASHLOSS_INLINE bool leads() const { return column_ == summary_.leader.index; }
+
+  FLASHLOSS_INLINE Transformed<M, false, 1> transformed() const {
+    return {call_, {static_cast<const Real*>(call_.picked_logits)[place_]}};
+  }
+
+  // A picked logit may have been computed again, with other roundings than the maximum had.
+  FLASHLOSS_INLINE Real gap() const {
+    const Real gap = transformed().score[0] - summary_.max;
+    return std::isfinite(gap) && (leads() || gap > 0) ? 0 : gap;
+  }
+
+  // own - total * p, where `own` is the upstream gradient of this class's picks. Only at the most
+  // likely class can that cancel, so only there are the other picks summed apart.
+  FLASHLOSS_INLINE Real from_upstream() const {
+    const int64_t end = first_ + call_.picks;
+    Real own = 0;
+    for (int64_t turn = turn_; turn < end && call_.index[place_at(turn)] == column_; ++turn) {
+      own += upstream_at(place_at(turn));
+    }
+    const Real top = 1 / (1 + excess()), p = Exact::exp2(gap() * call_.rate.as<Real>()) * top;
+    const Real slope = call_.transform == Transform::kTanh ? transformed().tanh_slope[0] : 1;
+    if (!leads()) return chain() * slope * (own + call_.grad_lse.load<Real>(row_) * p);
+    Real others = 0;
+    for (int64_t place = first_; place < end; ++place) {
+      const Real upstream = upstream_at(place);
+      others += call_.index[place] < 0 || call_.index[place] == column_ ? 0 : upstream;
+    }
+    return chain() * slope * (own * (excess() * top) - others * p);
+  }
+
+  // On the size of any of the row's entries.
+  FLASHLOSS_INLINE double entry_bound(const RowGradient<Real>& terms) const {
+    if (call_.zeroes_picks) return 0;
+    if (!call_.index) return Exact::abs(terms.at_target);
+    Real largest = 0;
+    for (int64_t place = first_; place < first_ + call_.picks; ++place) {
+      const Real size = Exact::abs(upstream_at(place));
+      if (call_.index[place] >= 0 && size > largest) largest = size;
+    }
+    return double(largest) * Exact::abs(chain());
+  }
+
+  // The gradient's size is split about evenly between the exponentials and their factor. What the
+  // GEMMs hold then lies between an operand and a result, so it is in range if those are.
+  FLASHLOSS_INLINE void choose_factor(const RowGradient<Real>& terms) const {
+    double per_exp = 0;
+    if (target_.label.kept) {
+      // The entries are divided by it, so it cannot be 0 even where the upstream gradients cancel.
+      // It is then as large as a quarter of their own rounding error.
+      const double least = entry_bound(terms) * 0x1p-26 / (1 + excess());
+      per_exp = Exact::abs(terms.per_exp) < least ? least : terms.per_exp;
+    }
+    // The exponents of the row's greatest exponential: as it is, and after an even split.
+    const double top = double(summary_.max) * call_.rate.as<Real>() - call_.shifts[row_];
+    const double even = per_exp == 0 ? std::fmin(top, 0.) : std::log2(std::fabs(per_exp)) / 2;
+    const double move = std::fabs(even - top) > kLargestImbalance ? std::floor(even - top) : 0;
+    call_.rescalings[row_] = std::exp2(move);
+    call_.row_factors[row_] = per_exp == 0 ? 0 : per_exp * std::exp2(-(top + move));
+  }
+
+  const PicksCall& call_;
+  const int64_t row_, first_, turn_, place_;
+  const RowTarget target_;
+  const RowSummary<Real> summary_;
+  const int64_t column_;
+};
+
+}  // namespace flashloss::core

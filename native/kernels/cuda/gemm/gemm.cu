@@ -1,0 +1,298 @@
+// The GEMM itself. A block has one warpgroup that loads and two that multiply. Those two take
+// turns: while one has the tensor cores for a tile, the other runs the epilogue of its last one.
+// Clusters claim their tiles as they go, so none waits for a multiprocessor that another kernel
+// holds.
+#include <cudaTypedefs.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include <stdexcept>
+#include <string>
+
+#include "cuda/gemm/epilogue.cuh"
+
+namespace flashloss::cuda::hopper {
+namespace {
+
+constexpr int kGroupThreads = 128, kGroupWarps = 4, kThreads = 3 * kGroupThreads;
+constexpr int kLoadingRegisters = 24, kMultiplyingRegisters = 240;
+constexpr int kStepHidden = 64, kRowBytes = kStepHidden * 2;
+constexpr int kInputBytes = kTileTokens * kRowBytes, kWeightBytes = kGemmTileClasses * kRowBytes;
+constexpr int kSwizzleAlignment = 1024;
+constexpr int kMostDevices = 128;  // torch numbers them with a signed byte
+
+// The loader is at most kGemmStages tiles ahead of every reader in the cluster, and announces at
+// most two more. So a slot has been read before it is used again, with no barrier to say so.
+constexpr int kTileSlots = 8;
+static_assert(kTileSlots >= kGemmStages + 2 && kTileSlots % 2 == 0);
+
+// The places in shared memory. A stage holds one step's operands.
+struct Shared {
+  static constexpr int kBuffers = kGemmStages * (kInputBytes + kWeightBytes);
+  static constexpr int kBarriers = kBuffers + 2 * kGroupWarps * kBoxBytes;
+  static constexpr int kSlots = kBarriers + 8 * (2 * kGemmStages + 2 + kTileSlots);
+  static constexpr int kBytes = kSlots + 4 * kTileSlots + kSwizzleAlignment;
+
+  uint32_t base;
+
+  __device__ uint32_t input(int stage) const { return base + stage * (kInputBytes + kWeightBytes); }
+  __device__ uint32_t weight(int stage) const { return input(stage) + kInputBytes; }
+  __device__ uint32_t buffer(int warp) const { return base + kBuffers + warp * kBoxBytes; }
+  __device__ uint32_t filled(int stage) const { return base + kBarriers + 8 * stage; }
+  __device__ uint32_t emptied(int stage) const { return filled(kGemmStages + stage); }
+  __device__ uint32_t turn(int group) const { return filled(2 * kGemmStages + group); }
+  __device__ uint32_t announced(int slot) const { return turn(2 + slot); }
+  __device__ uint32_t tile(int slot) const { return base + kSlots + 4 * slot; }
+};
+
+// Tells every block which tile is the cluster's `nth`.
+__device__ __forceinline__ void announce_tile(Shared shared, unsigned nth, int tile) {
+  for (int rank = 0; rank < kClusterBlocks; ++rank) {
+    send_word(shared.tile(nth % kTileSlots), tile, shared.announced(nth % kTileSlots), rank);
+  }
+}
+
+__device__ __forceinline__ int await_tile(Shared shared, unsigned nth) {
+  return receive_word(shared.tile(nth % kTileSlots), shared.announced(nth % kTileSlots),
+                      nth / kTileSlots % 2);
+}
+
+// A place in the ring of stages.
+struct Ring {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  __device__ void advance(int steps) {
+    stage += steps;
+    parity ^= stage / kGemmStages & 1;
+    stage %= kGemmStages;
+  }
+
+  __device__ void next() {
+    if (++stage == kGemmStages) stage = 0, parity ^= 1;
+  }
+};
+
+// Clusters sweep all the classes for one band of tokens, which stays in L2, and then for the next.
+struct Schedule {
+  int token_tiles, class_tiles, band_tiles;  // the tokens' are a cluster's
+
+  __device__ int tiles() const { return token_tiles * class_tiles; }
+
+  // This block's first token, and its tile of classes.
+  __device__ int2 place(int tile) const {
+    const int first = tile / (band_tiles * class_tiles) * band_tiles;
+    const int within = tile - first * class_tiles, height = min(band_tiles, token_tiles - first);
+    const int rank = blockIdx.x % kClusterBlocks;
+    return {(first + within % height) * kClusterTokens + rank * kTileTokens, within / height};
+  }
+};
+
+struct Parameters {
+  CUtensorMap input, weight, matrix;
+  LogitsGemmCall call;
+  Workspace workspace;
+  Schedule schedule;
+  int steps;
+};
+
+// By one thread. Each block of the cluster fetches a part of the weight's tile for all of them.
+// The first block claims the tiles.
+__device__ __forceinline__ void load_tiles(const Parameters& parameters, Shared shared) {
+  constexpr int kOwnClasses = kGemmTileClasses / kClusterBlocks;
+  const int own_class = blockIdx.x % kClusterBlocks * kOwnClasses;
+  const bool claims = own_class == 0;
+  if (claims) announce_tile(shared, 0, blockIdx.x / kClusterBlocks);
+  Ring ring;
+  for (unsigned nth = 0;; ++nth) {
+    const int tile = await_tile(shared, nth);
+    if (tile >= parameters.schedule.tiles()) {
+      if (claims) announce_tile(shared, nth + 1, tile);  // which ends the other group too
+      return;
+    }
+    // The answer arrives while this tile loads.
+    const unsigned claimed = claims ? atomicInc(parameters.workspace.claimed_tiles, ~0u) : 0;
+    const int2 place = parameters.schedule.place(tile);
+#pragma unroll 1
+    for (int step = 0; step < parameters.steps; ++step, ring.next()) {
+      await_barrier(shared.emptied(ring.stage), ring.parity ^ 1);
+      const uint32_t filled = shared.filled(ring.stage);
+      arrive_expecting(filled, kInputBytes + kWeightBytes);
+      load_box(shared.input(ring.stage), parameters.input, step * kStepHidden, place.x, filled);
+      broadcast_box(shared.weight(ring.stage) + own_class * kRowBytes, parameters.weight,
+                    step * kStepHidden, place.y * kGemmTileClasses + own_class, filled,
+                    (1 << kClusterBlocks) - 1);
+    }
+    if (claims) announce_tile(shared, nth + 1, gridDim.x / kClusterBlocks + claimed);
+  }
+}
+
+template <bool kCapped, bool kStats>
+__device__ __forceinline__ void multiply_tiles(const Parameters& parameters, Shared shared,
+                                               int warp) {
+  const int group = warp / kGroupWarps, lane = threadIdx.x % kWarpThreads;
+  // A stage is loaded again once every warp that reads it, in any block, has let it go.
+  const auto release = [&](int stage) {
+    if (lane < kClusterBlocks) arrive_in_block(shared.emptied(stage), lane);
+  };
+  Ring ring;
+  ring.advance(group * parameters.steps);
+  const OrientedScaling scaling = *parameters.workspace.scaling;
+  for (unsigned nth = group;; nth += 2) {
+    const int tile = __shfl_sync(0xffffffff, await_tile(shared, nth), 0);
+    if (tile >= parameters.schedule.tiles()) break;
+    const int2 place = parameters.schedule.place(tile);
+    const int first_token = place.x + warp % kGroupWarps * kBoxTokens;
+    const int own_token = first_token + lane / kBoxTokens * (kTileTokens / 2) + lane % kBoxTokens;
+    const TokenFacts facts{parameters.workspace.target_columns[own_token],
+                           parameters.workspace.hints[own_token]};
+    // 64 tokens each. The first product ignores the zeros, but without them ptxas 12 runs the
+    // products one at a time.
+    float upper[kGemmTileClasses / 2] = {}, lower[kGemmTileClasses / 2] = {};
+    await_barrier(shared.turn(group), (nth - 1) / 2 % 2);
+    int previous = 0;
+#pragma unroll 1
+    for (int step = 0; step < parameters.steps; ++step, ring.next()) {
+      await_barrier(shared.filled(ring.stage), ring.parity);
+      const uint64_t input = describe_operand(shared.input(ring.stage));
+      const uint64_t weight = describe_operand(shared.weight(ring.stage));
+      begin_products();
+#pragma unroll
+      for (int pack = 0; pack < kRowBytes / kPackBytes; pack += 2) {
+        multiply(upper, input + pack, weight + pack, step | pack);
+        multiply(lower, input + pack + kInputBytes / 2 / kPackBytes, weight + pack, step | pack);
+      }
+      commit_products();
+      await_products<1>();
+      if (step > 0) release(previous);
+      previous = ring.stage;
+    }
+    if (lane == 0) arrive(shared.turn(1 - group));
+    await_products<0>();
+    pin(upper);
+    pin(lower);
+    release(previous);
+    ring.advance(parameters.steps);  // past the other group's tile
+
+    // One copy of the code serves both halves, which saves registers.
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) {
+      Epilogue<kCapped, kStats>(parameters.call, parameters.workspace, upper,
+                                first_token + half * kTileTokens / 2, place.y)
+          .run(scaling, facts, half * kBoxTokens, parameters.matrix, shared.buffer(warp));
+      if (half == 0) memcpy(upper, lower, sizeof(upper));
+    }
+  }
+  if (lane == 0) await_stores();
+}
+
+template <bool kCapped, bool kStats>
+__global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThreads, 1)
+    gemm(const __grid_constant__ Parameters parameters) {
+  extern __shared__ char memory[];
+  const Shared shared{(uint32_t(__cvta_generic_to_shared(memory)) + kSwizzleAlignment - 1) &
+                      ~uint32_t(kSwizzleAlignment - 1)};
+  if (threadIdx.x == 0) {
+    for (int stage = 0; stage < kGemmStages; ++stage) {
+      init_barrier(shared.filled(stage), 1);
+      init_barrier(shared.emptied(stage), kClusterBlocks * kGroupWarps);
+    }
+    for (int group = 0; group < 2; ++group) init_barrier(shared.turn(group), kGroupWarps);
+    for (int slot = 0; slot < kTileSlots; ++slot) init_barrier(shared.announced(slot), 1);
+    publish_barriers();
+  }
+  __syncwarp();
+  sync_cluster();
+  // The shuffle tells the compiler that the whole warp has one value.
+  const int warp = __shfl_sync(0xffffffff, threadIdx.x / kWarpThreads, 0);
+  if (warp < kGroupWarps) {
+    give_up_registers<kLoadingRegisters>();
+    if (threadIdx.x == 0) load_tiles(parameters, shared);
+  } else {
+    take_registers<kMultiplyingRegisters>();
+    multiply_tiles<kCapped, kStats>(parameters, shared, warp - kGroupWarps);
+  }
+  // No block may exit while another can still write to its shared memory.
+  __syncwarp();
+  sync_cluster();
+}
+
+CUtensorMap map_matrix(const void* data, int rows, int columns, int64_t pitch, int box_rows) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    check_launch();
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows)},
+                   strides[] = {cuuint64_t(2 * pitch)};
+  const cuuint32_t box[] = {kRowBytes / 2, cuuint32_t(box_rows)}, steps[] = {1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<void*>(data), sizes, strides,
+             box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("flashloss: the driver refused a matrix of the head, with error " +
+                             std::to_string(status));
+  }
+  return map;
+}
+
+// How many clusters of a kernel run at once on the current device. Asking takes microseconds,
+// during which the GPU would be idle.
+template <bool kCapped, bool kStats>
+int resident_clusters() {
+  static std::atomic<int> known[kMostDevices];
+  int device = 0, clusters = 0;
+  cudaGetDevice(&device);
+  if (known[device]) return known[device];
+  cudaFuncSetAttribute(gemm<kCapped, kStats>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                       Shared::kBytes);
+  const cudaLaunchConfig_t config{dim3(kClusterBlocks), dim3(kThreads), Shared::kBytes};
+  cudaOccupancyMaxActiveClusters(&clusters, gemm<kCapped, kStats>, &config);
+  return known[device] = clusters;
+}
+
+template <bool kCapped, bool kStats>
+void launch_variant(const Launch& launch, const Parameters& parameters) {
+  const int tiles = parameters.schedule.token_tiles * parameters.schedule.class_tiles;
+  const int blocks = std::min(resident_clusters<kCapped, kStats>(), tiles) * kClusterBlocks;
+  gemm<kCapped, kStats><<<blocks, kThreads, Shared::kBytes, launch.stream>>>(parameters);
+}
+
+}  // namespace
+
+bool gemm_fits_device() {
+  const int clusters = resident_clusters<false, false>();
+  return cudaGetLastError() == cudaSuccess && clusters > 0;
+}
+
+void launch_gemm(const Launch& launch, const LogitsGemmCall& call, const Workspace& workspace) {
+  Parameters parameters{
+      .input = map_matrix(call.input, call.tokens, call.hidden, call.input_pitch, kTileTokens),
+      .weight = map_matrix(call.weight, call.classes, call.hidden, call.weight_pitch,
+                           kGemmTileClasses / kClusterBlocks),
+      .call = call,
+      .workspace = workspace,
+      .steps = int(core::divide_up(call.hidden, kStepHidden))};
+  if (call.output == LogitsGemmCall::Output::kExponentials) {
+    parameters.matrix =
+        map_matrix(call.matrix, call.tokens, call.classes, call.matrix_pitch, kBoxTokens);
+  }
+  const int token_tiles = workspace.padded_tokens / kClusterTokens;
+
+  const int64_t bands =
+      core::divide_up(2 * int64_t(workspace.padded_tokens) * call.hidden, kGemmBandBytes);
+  parameters.schedule = {token_tiles, workspace.class_tiles,
+                         int(core::divide_up(token_tiles, bands))};
+
+  const auto variant =
+      call.scaling_options.softcap != 0
+          ? (call.tracks_stats ? launch_variant<true, true> : launch_variant<true, false>)
+          : (call.tracks_stats ? launch_variant<false, true> : launch_variant<false, false>);
+  variant(launch, parameters);
+}
+
+}  // namespace flashloss::cuda::hopper

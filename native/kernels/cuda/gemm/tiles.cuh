@@ -1,0 +1,66 @@
+// What the head's GEMM shares with the kernels before and after it.
+#pragma once
+
+#include "core/losses/class_terms.h"
+#include "core/losses/logits_gemm.h"
+#include "cuda/base/launch.h"
+
+namespace flashloss::cuda::hopper {
+
+using core::kGemmTileClasses;
+using core::LogitsGemmCall;
+using core::shift_for;
+
+inline constexpr int kTileTokens = 128;
+inline constexpr int kClusterBlocks = 2;  // along the tokens, so that they share the weight's tile
+inline constexpr int kClusterTokens = kTileTokens * kClusterBlocks;
+
+// Scores of logits that have been multiplied by `direction`, so the greatest has the greatest
+// score.
+struct OrientedScaling {
+  float direction;  // 1, -1 or 0
+  float tanh_rate;  // for core::quick_tanh
+  float rate;
+
+  template <bool kCapped>
+  __device__ __forceinline__ core::Tanh score(float oriented) const {
+    return kCapped ? core::quick_tanh(oriented, tanh_rate) : core::Tanh{oriented, 1};
+  }
+
+  // Finite, as in a RowSummary.
+  __device__ __forceinline__ float max_score(float best, bool capped) const {
+    return fmaxf(capped ? score<true>(best).value : best, std::numeric_limits<float>::lowest());
+  }
+
+  // log2 of exp(z), exactly: float64 holds the product of two float32 values.
+  __device__ __forceinline__ double exponent(float score) const { return double(score) * rate; }
+};
+
+// A row's exponentials must share one shift, which has to be chosen before its maximum is known.
+// The hint for it lies this far above the target's exponent: bfloat16 has room on both sides.
+inline constexpr int kHintAboveTarget = 20;
+
+// The words of a tile's summary of one row. The smoothing's two follow the last that is in use.
+enum Field { kBestLogit, kMaximaAndLeader, kBelowMax, kExpGaps };
+
+// Scratch memory for one call. Arrays by token have `padded_tokens` entries.
+struct Workspace {
+  int padded_tokens;  // a multiple of kClusterTokens
+  int class_tiles;
+  int soft_field;
+  OrientedScaling* scaling;
+  unsigned* claimed_tiles;  // beyond each cluster's first
+  float* hints;             // whole numbers, or minus infinity
+  int* target_columns;      // -1 if the target is ignored, or another shard's
+  float* target_logits;
+  float* fields;
+
+  __device__ __forceinline__ float& field(int which, int tile, int token) const {
+    return fields[(int64_t(which) * class_tiles + tile) * padded_tokens + token];
+  }
+};
+
+void launch_gemm(const Launch& launch, const LogitsGemmCall& call, const Workspace& workspace);
+bool gemm_fits_device();
+
+}  // namespace flashloss::cuda::hopper

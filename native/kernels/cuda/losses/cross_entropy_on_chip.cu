@@ -1,0 +1,14 @@
+#include "cuda/losses/cross_entropy_slice.cuh"
+#include "cuda/rows/on_chip.cuh"
+
+namespace flashloss::cuda {
+
+bool launch_on_chip(const Launch& launch, const CrossEntropyCall& call, RowCut cut) {
+  bool fits = true;
+  visit_variant(call, [&]<class Slice>(core::Type<Slice>) {
+    fits = rows::launch_on_chip<Slice>(launch, call, cut, core::size_of(call.logits.dtype));
+  });
+  return fits;
+}
+
+}  // namespace flashloss::cuda
