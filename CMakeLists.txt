@@ -19,20 +19,21 @@ file(GLOB generator_sources CONFIGURE_DEPENDS tools/codegen/*.py)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS codegen.yaml ${generator_sources})
 run_with_torch(tools.codegen codegen.yaml --output ${generated})
 
-include_directories(native ${PROJECT_BINARY_DIR})
+include_directories(native/kernels native/torch ${PROJECT_BINARY_DIR})
 add_link_options(LINKER:--no-undefined)
 # Importing torch has loaded every dependency by the time that these libraries are opened.
 set(CMAKE_SKIP_RPATH ON)
 
 # The CPU library: operators, autograd, the override and the CPU kernels.
 file(GLOB_RECURSE operator_sources CONFIGURE_DEPENDS
-     native/ops/*.cpp native/autograd/*.cpp native/override/*.cpp)
+     native/torch/ops/*.cpp native/torch/head/*.cpp
+     native/torch/autograd/*.cpp native/torch/override/*.cpp)
 file(GLOB generated_operator_sources ${generated}/*.cpp)
 add_host_objects(operators ${operator_sources} ${generated_operator_sources})
 # Only this header: a larger set slows every file by more than it saves the few that need it.
 target_precompile_headers(operators PRIVATE <ATen/ATen.h>)
 
-file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS native/cpu/*.cpp ${generated}/cpu/*.cpp)
+file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS native/torch/cpu/*.cpp ${generated}/cpu/*.cpp)
 # The linker keeps the first copy of an inline function, so the most portable objects go first.
 add_library(flashloss_cpu SHARED $<TARGET_OBJECTS:operators>)
 foreach(capability IN LISTS CPU_CAPABILITIES)
@@ -45,24 +46,26 @@ install(TARGETS flashloss_cpu DESTINATION flashloss/lib)
 # The CUDA library: a launcher that knows ATen, over kernels that do not.
 if(NVCC)
   include(DeviceCode)
-  file(GLOB launcher_sources CONFIGURE_DEPENDS native/cuda/*.cpp ${generated}/cuda/*.cpp)
-  list(FILTER launcher_sources EXCLUDE REGEX without_hopper)
+  file(GLOB launcher_sources CONFIGURE_DEPENDS
+       native/torch/cuda_runtime/*.cpp ${generated}/cuda/*.cpp)
   add_host_objects(cuda_launchers ${launcher_sources})
   target_include_directories(cuda_launchers SYSTEM PRIVATE
       ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${TORCH_CUDA_INCLUDE_DIRS})
 
-  file(GLOB kernel_sources CONFIGURE_DEPENDS native/cuda/kernels/*.cu ${generated}/cuda/*.cu)
+  file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS native/kernels/*.cu ${generated}/cuda/*.cu)
+  list(FILTER kernel_sources EXCLUDE REGEX /kernels/cuda/gemm/)
   add_device_objects(cuda_kernels ${kernel_sources})
 
   add_library(flashloss_cuda SHARED $<TARGET_OBJECTS:cuda_launchers> $<TARGET_OBJECTS:cuda_kernels>)
   if(CUDA_ARCHITECTURES MATCHES "(^|;)90a?-real")
     # The head's GEMM needs instructions that only this architecture has.
-    file(GLOB hopper_sources CONFIGURE_DEPENDS native/cuda/hopper/*.cu)
+    file(GLOB hopper_sources CONFIGURE_DEPENDS native/kernels/cuda/gemm/*.cu)
+    list(FILTER hopper_sources EXCLUDE REGEX /without_hopper.cu$)
     add_device_objects(hopper_kernels ${hopper_sources})
     set_target_properties(hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
     target_sources(flashloss_cuda PRIVATE $<TARGET_OBJECTS:hopper_kernels>)
   else()
-    target_sources(cuda_launchers PRIVATE native/cuda/without_hopper.cpp)
+    target_sources(cuda_kernels PRIVATE native/kernels/cuda/gemm/without_hopper.cu)
   endif()
   set_target_properties(flashloss_cuda PROPERTIES LINKER_LANGUAGE CXX)
   target_link_libraries(flashloss_cuda PRIVATE flashloss_cpu ${TORCH_CUDA_LIBRARIES})
