@@ -12,6 +12,7 @@ set(TORCH_CUDA_ARCH_LIST "$ENV{TORCH_CUDA_ARCH_LIST}" CACHE STRING "Such as '8.0
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/tools/build_support)
 include(Toolchain)
+include(Cache)
 include(HostCode)
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
@@ -19,7 +20,6 @@ file(GLOB generator_sources CONFIGURE_DEPENDS tools/codegen/*.py)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS codegen.yaml ${generator_sources})
 run_with_torch(tools.codegen codegen.yaml --output ${generated})
 
-include_directories(native/kernels native/torch ${PROJECT_BINARY_DIR})
 add_link_options(LINKER:--no-undefined)
 # Importing torch has loaded every dependency by the time that these libraries are opened.
 set(CMAKE_SKIP_RPATH ON)
@@ -30,8 +30,10 @@ file(GLOB_RECURSE operator_sources CONFIGURE_DEPENDS
      native/torch/autograd/*.cpp native/torch/override/*.cpp)
 file(GLOB generated_operator_sources ${generated}/*.cpp)
 add_host_objects(operators ${operator_sources} ${generated_operator_sources})
-# Only this header: a larger set slows every file by more than it saves the few that need it.
-target_precompile_headers(operators PRIVATE <ATen/ATen.h>)
+if(NOT SKBUILD)
+  # Only this header: a larger set slows every file by more than it saves the few that need it.
+  target_precompile_headers(operators PRIVATE <ATen/ATen.h>)
+endif()
 
 file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS native/torch/cpu/*.cpp ${generated}/cpu/*.cpp)
 # The linker keeps the first copy of an inline function, so the most portable objects go first.
@@ -52,23 +54,29 @@ if(NVCC)
   target_include_directories(cuda_launchers SYSTEM PRIVATE
       ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${TORCH_CUDA_INCLUDE_DIRS})
 
-  file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS native/kernels/*.cu ${generated}/cuda/*.cu)
-  list(FILTER kernel_sources EXCLUDE REGEX /kernels/cuda/gemm/)
-  add_device_objects(cuda_kernels ${kernel_sources})
+  # Each of the generated files is small beside the headers that they share, so they make one.
+  file(GLOB pointwise_sources RELATIVE ${PROJECT_BINARY_DIR} ${generated}/cuda/*.cu)
+  list(TRANSFORM pointwise_sources REPLACE ".+" "#include \"\\0\"\n")
+  string(JOIN "" includes ${pointwise_sources})
+  file(CONFIGURE OUTPUT pointwise.cu CONTENT "${includes}")
 
-  add_library(flashloss_cuda SHARED $<TARGET_OBJECTS:cuda_launchers> $<TARGET_OBJECTS:cuda_kernels>)
-  if(CUDA_ARCHITECTURES MATCHES "(^|;)90a?-real")
-    # The head's GEMM needs instructions that only this architecture has.
-    file(GLOB hopper_sources CONFIGURE_DEPENDS native/kernels/cuda/gemm/*.cu)
-    list(FILTER hopper_sources EXCLUDE REGEX /without_hopper.cu$)
-    add_device_objects(hopper_kernels ${hopper_sources})
-    set_target_properties(hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
-    target_sources(flashloss_cuda PRIVATE $<TARGET_OBJECTS:hopper_kernels>)
+  # The head's GEMM needs instructions that only compute capability 9.0 has.
+  file(GLOB gemm_sources CONFIGURE_DEPENDS native/kernels/cuda/gemm/*.cu)
+  file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS native/kernels/*.cu)
+  list(REMOVE_ITEM kernel_sources ${gemm_sources})
+  list(APPEND kernel_sources ${PROJECT_BINARY_DIR}/pointwise.cu)
+  set_property(SOURCE ${kernel_sources} ${gemm_sources} PROPERTY COMPILE_OPTIONS ${ARCHITECTURE_FLAGS})
+  if(ARCHITECTURE_FLAGS MATCHES "code=sm_90")
+    list(FILTER gemm_sources EXCLUDE REGEX /without_hopper.cu$)
+    set_property(SOURCE ${gemm_sources} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
   else()
-    target_sources(cuda_kernels PRIVATE native/kernels/cuda/gemm/without_hopper.cu)
+    list(FILTER gemm_sources INCLUDE REGEX /without_hopper.cu$)
   endif()
-  set_target_properties(flashloss_cuda PROPERTIES LINKER_LANGUAGE CXX)
-  target_link_libraries(flashloss_cuda PRIVATE flashloss_cpu ${TORCH_CUDA_LIBRARIES})
+  add_device_library(flashloss_kernels ${kernel_sources} ${gemm_sources})
+
+  add_library(flashloss_cuda SHARED $<TARGET_OBJECTS:cuda_launchers>)
+  target_link_libraries(flashloss_cuda PRIVATE
+      flashloss_kernels flashloss_cpu ${TORCH_CUDA_LIBRARIES})
   install(TARGETS flashloss_cuda DESTINATION flashloss/lib)
 endif()
 

@@ -1,22 +1,27 @@
 # How CUDA kernels are compiled.
 
 set(CMAKE_CUDA_COMPILER ${NVCC})
-set(CMAKE_CUDA_ARCHITECTURES ${CUDA_ARCHITECTURES})
+find_program(CMAKE_CUDA_HOST_COMPILER ${NVCC_HOST_COMPILER} REQUIRED)
+# CMake cannot say that one architecture's PTX feeds another, so the targets have flags for that.
+set(CMAKE_CUDA_ARCHITECTURES OFF)
 # We link the runtime that torch has loaded, by its path.
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 # pip's nvcc looks for its libraries in lib64, and pip puts them in lib.
 cmake_path(GET NVCC PARENT_PATH nvcc_folder)
-set(CMAKE_CUDA_FLAGS_INIT "-L\"${nvcc_folder}/../lib\"")
+set(CMAKE_CUDA_FLAGS_INIT "-L\"${nvcc_folder}/../lib\" -I\"${CMAKE_CURRENT_LIST_DIR}/include\"")
 enable_language(CUDA)
 
 list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER sh ${CMAKE_CURRENT_LIST_DIR}/forbid_serial_products.sh)
 
-function(add_device_objects name)
-  add_library(${name} OBJECT ${ARGN})
+function(add_device_library name)
+  add_library(${name} STATIC ${ARGN})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/native/kernels)
   target_compile_options(${name} PRIVATE
       -std=c++20 # CMAKE_CUDA_STANDARD knows 20 only from CMake 3.25.2.
       --fmad=false # One formula gives the same bits wherever it is inlined.
       --expt-relaxed-constexpr
       -UNDEBUG # Device assertions report bad targets, in every build.
       -Xfatbin=-compress-all)
+  cache_objects(${name} CUDA "${TOOLS}" ${PROJECT_SOURCE_DIR}/native/kernels ${generated}/cuda
+      ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/include)
 endfunction()

@@ -23,9 +23,8 @@ run_with_torch(tools.build_support.toolchain
     --architectures ${TORCH_CUDA_ARCH_LIST})
 include(${PROJECT_BINARY_DIR}/toolchain.cmake)
 
-# pip builds in a new folder each time, where a compiler cache would only fill up.
-find_program(CCACHE ccache)
-if(CCACHE AND NOT SKBUILD)
-  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
-  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+# torch's extensions read this variable.
+if("$ENV{MAX_JOBS}" MATCHES "[1-9][0-9]*" AND NOT DEFINED ENV{CMAKE_BUILD_PARALLEL_LEVEL})
+  set(CMAKE_JOB_POOLS compilers=${CMAKE_MATCH_0})
+  set(CMAKE_JOB_POOL_COMPILE compilers)
 endif()

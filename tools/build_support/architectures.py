@@ -6,9 +6,10 @@ An architecture's number is ten times its compute capability.
 import re
 from collections.abc import Callable
 
-from .cuda import CPU_ONLY_HINT
+from .settings import CPU_ONLY_HINT
 
 OLDEST = 80
+CLUSTERS = 90
 
 # Blackwell gets machine code, because a driver refuses the PTX of an nvcc newer than itself.
 _PORTABLE = "8.0 9.0+PTX 10.0 12.0"
@@ -63,9 +64,19 @@ def choose_architectures(
     return names
 
 
-def for_cmake(name: str) -> str:
-    kind, _, number = name.partition("_")
-    return f"{number}-real" if kind == "sm" else f"{number}-virtual"
+def nvcc_flags(names: list[str]) -> list[str]:
+    """Machine code is made from the nearest listed PTX, since making PTX is half of the work.
+
+    That PTX must have the same paths: the kernels use clusters from 9.0 on.
+    """
+
+    def source_of(name: str) -> str:
+        own, number = name.replace("sm_", "compute_"), _number(name)
+        older = range(number, (CLUSTERS if number >= CLUSTERS else OLDEST) - 1, -1)
+        listed = [ptx for n in older if (ptx := f"compute_{n}") in names]
+        return listed[0] if listed and name[-1].isdigit() else own
+
+    return [f"-gencode=arch={source_of(name)},code={name}" for name in names]
 
 
 def _number(name: str) -> int:

@@ -7,31 +7,58 @@ import subprocess
 import sys
 from pathlib import Path
 
-CPU_ONLY_HINT = "FLASHLOSS_CUDA=0 builds for the CPU alone"
+_HERE = Path(__file__).parent
 
 
-def is_wanted(setting: str) -> bool:
-    """Reads a value of FLASHLOSS_CUDA."""
-    return setting.lower() not in ("0", "off", "false", "no")
+class NoNvcc(Exception):
+    """Says why each one that was found is of no use."""
 
 
-def find_nvcc(torch_cuda: str) -> Path | None:
-    """The first nvcc whose major version is that of torch's CUDA runtime."""
-    major = torch_cuda.partition(".")[0]
+def host_compiler() -> str:
+    """The compiler that nvcc hands host code to. As in torch's extensions, CC can name it."""
+    for name in ("CUDAHOSTCXX", "NVCC_CCBIN", "CC", "CXX"):
+        # The value may have a wrapper before it and flags after it, and nvcc takes neither.
+        if words := os.environ.get(name, "").split():
+            if programs := list(filter(None, map(shutil.which, words))):
+                return programs[-1]
+            raise SystemExit(f"{name} is {os.environ[name]!r}, which names no program")
+    return "gcc"
+
+
+def find_nvcc(major: str) -> str:
+    """The first nvcc of this major version that passes a test compilation."""
     candidates = [
-        os.environ.get("CUDACXX"),
+        os.environ.get("CUDACXX", ""),
         *(f"{folder}/nvidia/cu{major}/bin/nvcc" for folder in sys.path),
         os.path.expandvars("$CUDA_HOME/bin/nvcc"),
         "nvcc",
         "/usr/local/cuda/bin/nvcc",
     ]
-    for nvcc in filter(None, map(shutil.which, filter(None, candidates))):
-        if f"release {major}." in subprocess.check_output([nvcc, "--version"], text=True):
-            return Path(nvcc)
-    return None
+    faults = []
+    for nvcc in dict.fromkeys(filter(None, map(shutil.which, candidates))):
+        if not (fault := _fault_of(nvcc, major)):
+            return nvcc
+        faults.append(f"{nvcc}: {fault}")
+        print(f"-- flashloss: passing over {faults[-1]}")
+    raise NoNvcc("\n".join(faults) or "none was found")
 
 
-def known_architectures(nvcc: Path) -> set[int]:
+def known_architectures(nvcc: str) -> set[int]:
     """What this nvcc can compile for, with 90 for compute capability 9.0."""
     listing = subprocess.check_output([nvcc, "--list-gpu-code"], text=True)
     return set(map(int, re.findall(r"sm_(\d+)", listing)))
+
+
+def _fault_of(nvcc: str, major: str) -> str | None:
+    command = [nvcc, f"-ccbin={host_compiler()}", f"-I{_HERE}/include", f"-DTORCH_CUDA={major}"]
+    command += ["-std=c++20", "--expt-relaxed-constexpr", "-arch=sm_90", "-cubin"]
+    try:
+        result = subprocess.run(
+            [*command, "-o", os.devnull, _HERE / "probe.cu"], capture_output=True, text=True
+        )
+    except OSError as error:
+        return str(error)
+    if result.returncode == 0:
+        return None
+    first_error = re.search(r"(error|fatal)\b.*", result.stderr)
+    return first_error[0] if first_error else result.stderr or f"exit status {result.returncode}"

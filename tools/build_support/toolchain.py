@@ -2,14 +2,17 @@
 
 import argparse
 import json
+import os
 import platform
 import re
+import subprocess
 from pathlib import Path
 
 import torch
 
-from . import cuda
-from .architectures import choose_architectures, for_cmake
+from . import cache, cuda
+from .architectures import choose_architectures, nvcc_flags
+from .settings import CPU_ONLY_HINT, is_on
 
 TORCH_ROOT = Path(torch.__file__).parent
 
@@ -28,20 +31,39 @@ def present_architectures() -> set[int]:
     return {10 * major + minor for major, minor in capabilities}
 
 
-def required_nvcc(torch_cuda: str) -> Path:
-    nvcc = cuda.find_nvcc(torch_cuda)
-    if nvcc is None:
+def required_nvcc(torch_cuda: str) -> str:
+    major = torch_cuda.partition(".")[0]
+    try:
+        return cuda.find_nvcc(major)
+    except cuda.NoNvcc as faults:
         raise SystemExit(
-            f"torch {torch.__version__} needs an nvcc of CUDA {torch_cuda.partition('.')[0]}, and "
-            f"none was found: set CUDA_HOME to that toolkit; {cuda.CPU_ONLY_HINT}"
-        )
-    return nvcc
+            f"torch {torch.__version__} needs a working nvcc of CUDA {major}:\n{faults}\n"
+            f"Set CUDA_HOME to such a toolkit, or CC to a GCC that it accepts; {CPU_ONLY_HINT}"
+        ) from None
 
 
-def cuda_variables(nvcc: Path, architectures: list[str]) -> dict[str, list[str]]:
+def cache_variables(nvcc: str | None) -> dict[str, list[str]]:
+    """Where objects are kept, and all that they depend on besides their sources and flags."""
+    home = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    if not is_on("FLASHLOSS_CACHE", os.environ.get("FLASHLOSS_CACHE", "")) or home[0] != "/":
+        return {}
+    hidden_flags = ("CPATH", "CPLUS_INCLUDE_PATH", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+    tools = [platform.machine(), *platform.libc_ver(), *(os.getenv(n, "") for n in hidden_flags)]
+    for compiler in (nvcc, cuda.host_compiler()) if nvcc else ():
+        tools.append(subprocess.check_output([compiler, "--version"], text=True))
     return {
-        "NVCC": [str(nvcc)],
-        "CUDA_ARCHITECTURES": [for_cmake(name) for name in architectures],
+        "CACHE_FOLDER": [f"{home}/flashloss/objects"],
+        "TOOLS": tools,
+        # Two builds of torch can have one version.
+        "TORCH_DIGEST": [cache.digest([TORCH_ROOT / "include"])],
+    }
+
+
+def cuda_variables(nvcc: str, architectures: list[str]) -> dict[str, list[str]]:
+    return {
+        "NVCC": [nvcc],
+        "NVCC_HOST_COMPILER": [cuda.host_compiler()],
+        "ARCHITECTURE_FLAGS": nvcc_flags(architectures),
         # ATen includes cuBLAS and cuSPARSE, which a partial toolkit lacks and torch's wheels bring.
         "TORCH_CUDA_INCLUDE_DIRS": sorted(map(str, TORCH_ROOT.parent.glob("nvidia/*/include"))),
         "TORCH_CUDA_LIBRARIES": [loaded_library(n) for n in ("torch_cuda", "c10_cuda", "cudart")],
@@ -63,14 +85,17 @@ def main() -> None:
         "TORCH_INCLUDE_DIRS": [str(include), str(include / "torch/csrc/api/include")],
         "TORCH_CPU_LIBRARIES": [loaded_library(n) for n in ("torch_cpu", "c10", "[gi]?omp5?")],
     }
-    torch_cuda = torch.version.cuda if cuda.is_wanted(args.cuda) else None
+    torch_cuda = torch.version.cuda if is_on("FLASHLOSS_CUDA", args.cuda) else None
+    if torch.version.hip:
+        print("-- flashloss: warning: this torch is for ROCm, so only the CPU will be served")
+    nvcc = required_nvcc(torch_cuda) if torch_cuda else None
     architectures = []
-    if torch_cuda:
-        nvcc = required_nvcc(torch_cuda)
+    if nvcc:
         architectures = choose_architectures(
             " ".join(args.architectures), cuda.known_architectures(nvcc), present_architectures
         )
         variables |= cuda_variables(nvcc, architectures)
+    variables |= cache_variables(nvcc)
 
     build_info = {
         "version": args.version,

@@ -11,6 +11,9 @@ import sys
 
 from .installer import Installer
 
+if sys.platform != "linux":
+    raise SystemExit(f"flashloss builds only on Linux, and this system is {sys.platform}")
+
 # Hands the installer's answer down to CMake's processes, which are not the installer's children.
 _FOLDERS = "_FLASHLOSS_PACKAGE_FOLDERS"
 

@@ -1,0 +1,22 @@
+# How compiled objects are reused. A development build keeps its folder and may use ccache. pip
+# builds in a new folder each time, where ccache would only fill up, so it goes through cache.py.
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT SKBUILD)
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+# The target's objects are reused until `tools`, a flag, or a file in the folders after it changes.
+function(cache_objects target language tools)
+  if(SKBUILD AND CACHE_FOLDER)
+    # cache.py skips the flags that hold a path. Those of the user count, and ours do not.
+    string(REPLACE "${CMAKE_${language}_FLAGS_INIT}" "" flags "${CMAKE_${language}_FLAGS}")
+    string(SHA256 tools "${tools} ${flags}")
+    # It comes first, so that an object which another launcher rejects is not kept.
+    set_property(TARGET ${target} PROPERTY ${language}_COMPILER_LAUNCHER
+        ${Python_EXECUTABLE} -IS ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/cache.py
+        --folder ${CACHE_FOLDER} --tools ${tools} --sources ${ARGN}
+        --command ${CMAKE_${language}_COMPILER_LAUNCHER})
+  endif()
+endfunction()
