@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import flashloss
-from flashloss import _pointwise
-from flashloss._kernel_choice import Layout, first_of_each_kernel, stretches
+from flashloss._losses import pointwise as _pointwise
+from flashloss._runtime.kernel_choice import Layout, first_of_each_kernel, stretches
 
 DEVICE = sys.argv[1] if len(sys.argv) > 1 else "cuda"
 TYPED_KERNELS = ("tiles", "warp", "warps", "block", "cluster")  # the others run in one dtype

@@ -3,12 +3,11 @@
 import _flashloss_autoload
 
 from . import distributed, integrations, nn
-from ._distillation import DistillationStats, distillation_loss, linear_distillation_loss
-from ._functional import CrossEntropyStats, cross_entropy, linear_cross_entropy, nll_loss
-from ._library import build_info
-from ._log_probs import linear_log_probs, log_probs
-from ._override import disable, enable, enabled, is_enabled
-from ._pointwise import (
+from ._fusion import compiled as _compiled  # noqa: F401  (hooks into torch.compile)
+from ._losses.class_losses import CrossEntropyStats, cross_entropy, linear_cross_entropy, nll_loss
+from ._losses.distillation import DistillationStats, distillation_loss, linear_distillation_loss
+from ._losses.log_probs import linear_log_probs, log_probs
+from ._losses.pointwise import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
     huber_loss,
@@ -19,8 +18,10 @@ from ._pointwise import (
     smooth_l1_loss,
     soft_margin_loss,
 )
-from ._settings import configure, settings
-from ._stats import reset_stats, stats
+from ._override.switch import disable, enable, enabled, is_enabled
+from ._runtime.library import build_info
+from ._runtime.settings import configure, settings
+from ._runtime.stats import reset_stats, stats
 
 __version__ = build_info().version
 

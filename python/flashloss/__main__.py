@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from . import _library
+from ._runtime import library as _library
 from .bench import tables
 from .bench.case import OURS, Case, WallTime
 from .bench.results import device_name

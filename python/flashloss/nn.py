@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _distillation, _functional, _log_probs, _pointwise
-from ._distillation import DistillationStats
-from ._errors import check_type
-from ._functional import CrossEntropyStats
+from ._losses import class_losses as _functional
+from ._losses import distillation as _distillation
+from ._losses import log_probs as _log_probs
+from ._losses import pointwise as _pointwise
+from ._losses.class_losses import CrossEntropyStats
+from ._losses.distillation import DistillationStats
+from ._losses.errors import check_type
 
 __all__ = [
     "BCELoss",

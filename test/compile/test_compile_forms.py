@@ -16,7 +16,7 @@ from compiling import (
     outcomes,
     tiny_losses_count,
 )
-from flashloss._compile import policy, replacement, rewrite
+from flashloss._fusion.compiled import policy, replacement, rewrite
 
 
 def flat(logits, labels, **options):

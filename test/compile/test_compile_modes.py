@@ -21,7 +21,8 @@ from compiling import (
     outcomes,
     tiny_losses_count,
 )
-from flashloss._compile import policy, torch_internals
+from flashloss._fusion.compiled import policy
+from flashloss._torch import compiler as torch_internals
 from stock import assert_agree, copied, switched_off
 
 

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 
 import flashloss
-from flashloss import _library
-from flashloss._compile import torch_internals
-from flashloss._imports import when_imported
+from flashloss._runtime import library as _library
+from flashloss._torch.imports import when_imported
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -65,7 +64,7 @@ def test_caches_serve_one_build_only(monkeypatch, tmp_path):
     logits, target = torch.randn(4, 5, requires_grad=True), torch.tensor([0, 1, 2, 3])
 
     def hits(build, function):
-        monkeypatch.setattr(torch_internals, "build_identity", lambda: build)
+        monkeypatch.setattr(_library, "build_identity", lambda: build)
         torch.compiler.reset()
         counters.clear()
         torch.compile(function, fullgraph=True)(logits, target).backward()
@@ -84,7 +83,7 @@ def test_identity_follows_the_library_and_the_python_source(monkeypatch, tmp_pat
     assert identity() == _library.build_identity()
     monkeypatch.setattr(_library, "_OPERATORS", b"another library")
     seen.append(identity())
-    monkeypatch.setattr(_library, "__file__", str(tmp_path / "_library.py"))
+    monkeypatch.setattr(_library, "__file__", str(tmp_path / "_runtime" / "library.py"))
     for source in ("one", "other"):
         (tmp_path / "_library.py").write_text(source)
         seen.append(identity())

@@ -5,7 +5,7 @@ import operator
 import pytest
 import torch
 
-from flashloss._folding import Cast, Reshape, Scale, Scaling, Slice, Tanh, read_step
+from flashloss._fusion.rules.steps import Cast, Reshape, Scale, Scaling, Slice, Tanh, read_step
 
 LOGITS = torch.empty(2, 3, 5, dtype=torch.bfloat16)
 ALL = slice(None)

@@ -17,7 +17,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import flashloss
-from flashloss.integrations import _fused_head, _torch_internals
+from flashloss._torch import eager as _torch_internals
+from flashloss.integrations import _fused_head
 from flashloss.integrations.transformers import fuse_head
 from language_models import (
     VOCABULARY,

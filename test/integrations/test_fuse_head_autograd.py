@@ -11,7 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
 import flashloss
-from flashloss.integrations import _lazy_tensor
+from flashloss._fusion.eager import lazy_tensor as _lazy_tensor
 from flashloss.integrations.transformers import causal_lm_loss, fuse_head
 from language_models import (
     VOCABULARY,

@@ -6,7 +6,7 @@ import torch
 import flashloss
 import reference
 from comparison import assert_all_close, assert_close, assert_same_bits, noting, peak_bytes
-from flashloss._kernel_choice import stretches
+from flashloss._runtime.kernel_choice import stretches
 from problems import (
     DTYPES,
     LAYOUTS,

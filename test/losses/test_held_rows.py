@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from comparison import assert_same_bits, noting
-from flashloss._kernel_choice import stretches
+from flashloss._runtime.kernel_choice import stretches
 from flashloss.bench.meters import kernel_seconds
 from problems import DTYPES, Path, dtype_name, lay_out, probabilities_for, uniform
 from routes import check, random_upstream, run

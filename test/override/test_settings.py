@@ -4,7 +4,7 @@ import pytest
 
 import _flashloss_autoload
 import flashloss
-from flashloss import _settings
+from flashloss._runtime import settings as _settings
 
 
 def test_max_saved_bytes_is_none_until_set_and_again_after_a_block():

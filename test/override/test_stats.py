@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import flashloss
-from flashloss._stats import count_fallback, count_fused
+from flashloss._runtime.stats import count_fallback, count_fused
 
 
 def test_routes_are_counted_apart_and_each_reason_warns_once():

@@ -6,7 +6,7 @@ import torch
 
 import flashloss
 from compiling import no_kernels
-from flashloss._devices import device_obstacle
+from flashloss._runtime.devices import device_obstacle
 from language_models import compare_step, fused_copy, make_batch, make_model
 
 

@@ -7,8 +7,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import flashloss
-from flashloss import _devices
-from flashloss._compile import policy
+from flashloss._fusion.compiled import policy
+from flashloss._runtime import devices as _devices
 from stock import assert_agree, copied, switched_off, upstream_for
 
 # No two sizes are equal, or dynamic shapes would take them for one. There are enough tokens for a

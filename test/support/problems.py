@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from flashloss._kernel_choice import stretches
+from flashloss._runtime.kernel_choice import stretches
 from reference import POINTWISE_LOSSES
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

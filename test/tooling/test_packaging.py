@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import _flashloss_autoload
-from flashloss import _library
+from flashloss._runtime import library as _library
 
 
 def test_build_info_describes_this_installation():

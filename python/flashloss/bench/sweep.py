@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from .._kernel_choice import first_of_each_kernel
+from .._runtime.kernel_choice import first_of_each_kernel
 from .case import OURS, Case, KernelTime, WallTime
 from .workloads.base import DTYPE_NAMES, Workload
 from .workloads.cross_entropy import CrossEntropy

@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import Unpack
 
-from .._arguments import operator_options
-from .._errors import explain_failure, require_tensors
-from .._functional import CrossEntropyStats, LossOptions
+from .._losses.arguments import operator_options
+from .._losses.class_losses import CrossEntropyStats, LossOptions
+from .._losses.errors import explain_failure, require_tensors
 from . import _shards
 from ._shards import replicated, shared
 

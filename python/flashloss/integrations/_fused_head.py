@@ -20,10 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .._compile.torch_internals import forbids_graph_breaks, knows_dynamo, only_inlined
-from .._devices import device_obstacle
-from .._stats import count_fallback
-from ._deferred_logits import (
+from .._fusion.eager.deferred_logits import (
     FULLGRAPH,
     DeferredLogits,
     HeadCall,
@@ -32,8 +29,11 @@ from ._deferred_logits import (
     count_unfused,
     settle,
 )
-from ._token_metrics import TokenMetrics, with_metrics
-from ._torch_internals import (
+from .._fusion.eager.token_metrics import TokenMetrics, with_metrics
+from .._runtime.devices import device_obstacle
+from .._runtime.stats import count_fallback
+from .._torch.compiler import forbids_graph_breaks, knows_dynamo, only_inlined
+from .._torch.eager import (
     HAS_MOVED,
     after_backward,
     current_autograd_node,

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from importlib.machinery import PathFinder
 from types import ModuleType
 
-from .._imports import when_imported
-from .._stats import Route, count_fallback
+from .._runtime.stats import Route, count_fallback
+from .._torch.imports import when_imported
 
 
 class HasMoved(Exception):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._distillation import distillation_loss, linear_distillation_loss
-from .._stats import count_fallback, count_fused
+from .._losses.distillation import distillation_loss, linear_distillation_loss
+from .._runtime.stats import count_fallback, count_fused
 from ._trl_internals import DivergenceRequest, GkdRequest
 from ._trl_operands import cast_obstacle, obstacle_in
 

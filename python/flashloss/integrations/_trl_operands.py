@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._devices import device_obstacle
+from .._runtime.devices import device_obstacle
 
 
 def obstacle_in(tensors: list[Tensor | None], scaling: list[float | None]) -> str | None:

@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._devices import device_obstacle
-from .._errors import check_type
-from .._functional import cross_entropy_like_stock
-from .._stats import count_fallback, count_fused, runs_while_tracing
-from ._deferred_logits import DeferredLogits, deferred_cross_entropy
+from .._fusion.eager.deferred_logits import DeferredLogits, deferred_cross_entropy
+from .._losses.class_losses import cross_entropy_like_stock
+from .._losses.errors import check_type
+from .._runtime.devices import device_obstacle
+from .._runtime.stats import count_fallback, count_fused
+from .._torch.compiler import runs_while_tracing
 from ._fused_head import Options, install
 from ._patch import HasMoved, Patch
 

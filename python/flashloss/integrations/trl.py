@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._functional import linear_cross_entropy
-from .._log_probs import linear_log_probs
-from .._stats import count_fallback, count_fused
+from .._losses.class_losses import linear_cross_entropy
+from .._losses.log_probs import linear_log_probs
+from .._runtime.stats import count_fallback, count_fused
 from . import _trl_internals as internals
 from ._patch import Patch
 from ._trl_distillation import serve_divergence, serve_gkd_loss

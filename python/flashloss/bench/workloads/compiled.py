@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._compile import policy
+from ..._fusion.compiled import policy
 from .base import Contender, Expected, Function, Step, class_indices, seeded
 from .cross_entropy import CrossEntropy
 from .head import ROWS_CHECKED

@@ -1,0 +1,74 @@
+"""What is known about one loss in a graph."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from ..rules.steps import Scaling
+from .nodes import count_elements, value_of
+
+NO_IGNORE_INDEX = -(2**31)
+
+
+class Refusal(Exception):
+    """The loss stays with Inductor. The message is the reason that `stats` gives."""
+
+
+class Head(NamedTuple):
+    """The logits are `F.linear(hidden, weight, bias)[..., :classes]`."""
+
+    hidden: Node
+    weight: Node
+    bias: Node | None
+    classes: int | None
+    dtype: torch.dtype
+    """The type of the matrix product, which autocast may have chosen."""
+    absorbed: list[Node]
+    has_wide_bias: bool = False
+    """The bias is added in float32, after a product in 16 bits."""
+
+
+@dataclass(eq=False)
+class Loss:
+    root: Node
+    """The node whose value is the loss."""
+    logits: Node
+    target: Node
+    absorbed: list[Node] = field(default_factory=list)
+    """The nodes between `logits` and `root`, whose work our kernel takes over."""
+    class_dim: int = -1
+    """-1 or 1."""
+    weight: Node | None = None
+    ignore_index: Any = NO_IGNORE_INDEX
+    reduction: str = "none"
+    label_smoothing: Any = 0.0
+    negated: bool = False
+    """The root is a log-probability."""
+    gathered: Node | None = None
+    """The rows from which the program picks the target, if it does so with `gather`."""
+    scaling: Scaling = field(default_factory=Scaling)
+    learned_scale: Node | None = None
+    """A 0-dim tensor that multiplies the logits, or divides them, before `scaling`."""
+    learned_scale_divides: bool = False
+    token_slices: tuple[slice, ...] = ()
+    """The part of the tokens of `logits` that `target` describes."""
+    head: Head | None = None
+    shares_head: bool = False
+    """Another loss of the graph has a head with the same weight."""
+    is_chunked_head: bool = False
+    """The program called torch's own chunked head, so `logits` stands for its hidden states."""
+    is_returned: bool = False
+    """The graph returns the logits too."""
+
+    def count_logits(self) -> int | None:
+        shape = value_of(self.logits).shape
+        if self.head and self.is_chunked_head:
+            shape = (*shape[:-1], value_of(self.head.weight).shape[0])
+        return count_elements(shape)
+
+    def operands(self) -> list[Node]:
+        logits = self.head[:3] if self.head else [self.logits]
+        operands = *logits, self.target, self.weight, self.learned_scale
+        return [node for node in operands if node is not None]

@@ -1,0 +1,1 @@
+"""The switch that sends PyTorch's own losses to our kernels."""

@@ -1,0 +1,53 @@
+"""The switch that sends PyTorch's own losses to our kernels."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from .._runtime import library as _library  # noqa: F401  (registers the operators)
+from .._torch.compiler import uncompiled
+from .torch_head import override_torch_head
+
+_DEVICE_TYPES = ("cuda", "cpu")
+
+
+def _device_type(device: str | torch.device) -> str:
+    device_type = str(device).partition(":")[0]
+    if device_type not in _DEVICE_TYPES:
+        raise ValueError(f"device must be 'cuda' or 'cpu', not {device!r}")
+    return device_type
+
+
+@uncompiled
+def enable(device: str | torch.device = "cuda") -> None:
+    """Serves PyTorch's own losses with our kernels, in every thread and on all devices of a type.
+
+    A call that we cannot serve goes to PyTorch's kernel, and `stats` gives the reason.
+    """
+    torch.ops.flashloss._set_enabled(_device_type(device), True)
+    override_torch_head()
+
+
+@uncompiled
+def disable(device: str | torch.device | None = None) -> None:
+    """Turns the override off for one type of device, or for all."""
+    for device_type in _DEVICE_TYPES if device is None else [_device_type(device)]:
+        torch.ops.flashloss._set_enabled(device_type, False)
+
+
+@uncompiled
+def is_enabled(device: str | torch.device = "cuda") -> bool:
+    """Tells whether the override is on for this type of device."""
+    return torch.ops.flashloss._is_enabled(_device_type(device))
+
+
+@contextmanager
+def enabled(device: str | torch.device = "cuda") -> Iterator[None]:
+    """Turns the override on for the whole process, and puts the switch back on leaving."""
+    was_enabled = is_enabled(device)
+    enable(device)
+    try:
+        yield
+    finally:
+        (enable if was_enabled else disable)(device)

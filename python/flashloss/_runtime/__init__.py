@@ -1,0 +1,1 @@
+"""The native library, and the state that the whole process shares."""

@@ -1,0 +1,61 @@
+"""The counters that tell what flashloss served, and why it left the rest.
+
+The native library counts the overridden aten operators. The routes written in Python count here.
+"""
+
+import json
+import warnings
+from collections import Counter
+from typing import Literal, TypedDict, get_args
+
+import torch
+
+from .._torch.compiler import runs_while_tracing, uncompiled
+from . import library as _library  # noqa: F401  (registers the operators)
+
+Route = Literal["torch.compile", "fuse_head", "transformers", "trl", "linear_cross_entropy"]
+
+# The calls of each route, by the reason of their fallback. Fused calls have the reason None.
+_calls: dict[Route, Counter[str | None]] = {route: Counter() for route in get_args(Route)}
+
+
+class OperatorStats(TypedDict):
+    fused: int
+    fallbacks: dict[str, int]
+
+
+@runs_while_tracing
+def count_fused(route: Route) -> None:
+    """Counts a call that we served. Compiled code is counted when it is traced, not run."""
+    _calls[route][None] += 1
+
+
+@runs_while_tracing
+def count_fallback(route: Route, reason: str, warning: str | None = None) -> None:
+    """Counts a call that we left to stock code. The first for each reason gives `warning`."""
+    _calls[route][reason] += 1
+    if _calls[route][reason] == 1 and warning is not None:
+        warnings.warn(warning, stacklevel=2)
+
+
+@uncompiled
+def stats() -> dict[str, OperatorStats]:
+    """Counts the calls that flashloss served, and the reasons why it left the others.
+
+    There is an entry for each overridden aten operator, and for "torch.compile", "fuse_head",
+    "transformers", "trl" and torch's own "linear_cross_entropy". For example
+    `{"cross_entropy_loss": {"fused": 3, "fallbacks": {"tensor subclass": 1}}, ...}`.
+    """
+    entries: dict[str, OperatorStats] = json.loads(torch.ops.flashloss._stats())
+    for route, calls in _calls.items():
+        fallbacks = {reason: count for reason, count in calls.copy().items() if reason is not None}
+        entries[route] = {"fused": calls[None], "fallbacks": fallbacks}
+    return entries
+
+
+@uncompiled
+def reset_stats() -> None:
+    """Sets every counter of `stats` to zero."""
+    torch.ops.flashloss._reset_stats()
+    for calls in _calls.values():
+        calls.clear()

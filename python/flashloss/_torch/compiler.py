@@ -1,0 +1,329 @@
+"""Every private name of torch that flashloss needs in order to work with torch.compile."""
+
+import functools
+import importlib
+import operator
+import pkgutil
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import _disable_current_modes
+
+from .imports import when_imported
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_NAMES = (
+    "torch:_TorchCompileInductorWrapper.compiler_name",
+    "torch:_C.DisableTorchFunction",
+    "torch:_C._autograd._top_saved_tensors_default_hooks",
+    "torch:_C._functorch.is_functorch_wrapped_tensor",
+    "torch:_C._set_grad_enabled",
+    "torch.amp:_enter_autocast",
+    "torch.amp:_exit_autocast",
+    "torch._dynamo.config:caching_precompile",
+    "torch._dynamo.decorators:skip",
+    "torch._dynamo.exc:RestartAnalysis",
+    "torch._dynamo.exc:Unsupported",
+    "torch._dynamo.guards:GuardBuilder.EQUALS_MATCH",
+    "torch._dynamo.guards:install_guard",
+    "torch._dynamo.source:AttrSource",
+    "torch._dynamo.symbolic_convert:InstructionTranslator.import_source",
+    "torch._dynamo.symbolic_convert:tls",
+    "torch._functorch.config:bundled_autograd_cache",
+    "torch._guards:TracingContext.try_get",
+    "torch._subclasses:FakeTensor",
+)
+# Parts of the names of nodes that change a state which `Timeline` does not follow.
+_UNSEEN_EFFECTS = (
+    "autocast event _foreach_ _fused_ hook inference_mode _set_ storage stream triton_kernel"
+).split()
+_CHUNKED_HEAD = "torch_nn._linear_cross_entropy_batch_chunked"
+_CHUNKED_HEAD_ARGUMENTS = [
+    ("input", "linear_weight", "target", "linear_bias", "weight", *rest.split())
+    for rest in (
+        "ignore_index batch_chunk_size acc_policy acc_dtype",
+        "reduction ignore_index label_smoothing batch_chunk_size acc_policy acc_dtype "
+        "allow_retain_graph compute_input_grad compute_linear_weight_grad compute_linear_bias_grad",
+    )
+]
+_TRANSFORMS = ("_increment_nesting", "_enter_dual_level")
+
+
+@functools.cache
+def _warn_once() -> None:
+    warnings.warn(
+        f"torch {torch.__version__} has moved a private name that flashloss needs, so "
+        "torch.compile runs as stock",
+        stacklevel=1,
+    )
+
+
+def _exist(*names: str) -> bool:
+    try:
+        for name in names:
+            pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        _warn_once()
+        return False
+    return True
+
+
+def runs_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without its slow import of Dynamo.
+
+    If Dynamo traced a counter, it would compile again for each of its values.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@runs_while_tracing
+def knows_dynamo() -> bool:
+    return _exist(*_NAMES)
+
+
+# ---- Patches
+
+
+def uncompiled(function: _Function) -> _Function:
+    """Makes a compiled caller leave its graph to call `function`, or raise under `fullgraph`.
+
+    Dynamo would take the operators that hold our state for pure, and run them only while it traces.
+    `torch.compiler.disable` would prevent that too, but it imports Dynamo, which takes seconds.
+    """
+
+    def mark() -> None:
+        if _exist("torch._dynamo.decorators:skip"):
+            torch._dynamo.decorators.skip(function)
+
+    when_imported("torch._dynamo", mark)
+    return function
+
+
+def only_inlined(function: _Function) -> _Function:
+    """Lets Dynamo trace `function` as a part of its caller, but never compile it alone."""
+
+    def mark() -> None:
+        if _exist("torch._dynamo.eval_frame:skip_code"):
+            torch._dynamo.eval_frame.skip_code(function.__code__)
+
+    when_imported("torch._dynamo", mark)
+    return function
+
+
+def put_build_in_cache_keys(build_identity: Callable[[], str]) -> None:
+    """The keys of Inductor's and AOTAutograd's caches hold an operator's name, but not its body."""
+    if not _exist("torch._inductor.codecache:FxGraphHashDetails"):
+        return
+    details: Any = importlib.import_module("torch._inductor.codecache").FxGraphHashDetails
+    stock = details.__init__
+
+    @functools.wraps(stock)
+    def gather_key(self: Any, gm: GraphModule | None, *arguments: Any, **keywords: Any) -> None:
+        stock(self, gm, *arguments, **keywords)
+        parts = [part for part in (gm.modules() if gm else []) if isinstance(part, GraphModule)]
+        if any(str(n.target).startswith("flashloss") for part in parts for n in part.graph.nodes):
+            self.flashloss_build = build_identity()
+
+    details.__init__ = gather_key
+
+
+def intercept_graphs(compile_graph: Callable[..., Any]) -> None:
+    """Sends the graphs of torch.compile's default backend to `compile_graph`."""
+    if not knows_dynamo():
+        return
+    backend: Any = torch._TorchCompileInductorWrapper
+    stock = backend.__call__
+
+    @functools.wraps(stock)
+    def call(self: Any, module: GraphModule, *arguments: Any, **keywords: Any) -> Any:
+        compile_with_inductor = functools.partial(stock, self, module, *arguments, **keywords)
+        if self.compiler_name != "inductor" or _outlives_process():
+            return compile_with_inductor()
+        uses_cuda_graphs = self.get_compiler_config()["triton.cudagraphs"]
+        return compile_graph(module, compile_with_inductor, uses_cuda_graphs)
+
+    backend.__call__ = call
+
+
+def _current_frame() -> Any:
+    return getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+
+
+@runs_while_tracing
+def forbids_graph_breaks() -> bool:
+    """Whether Dynamo is tracing with `fullgraph=True`, or the like."""
+    frame = _current_frame()
+    return any(getattr(frame, name, False) for name in ("one_graph", "error_on_graph_break"))
+
+
+@runs_while_tracing
+def graph_being_traced() -> str:
+    """A name for Dynamo's current graph. A custom Function's forward is a graph of its own."""
+    output = _current_frame().output
+    return f"{output.dynamo_compile_id} at depth {len(output.tracers)}"
+
+
+@runs_while_tracing
+def last_traced_node() -> str:
+    """The name of the operation that Dynamo has just traced."""
+    return next(iter(reversed(_current_frame().output.graph.nodes))).name
+
+
+@runs_while_tracing
+def writes_traced_to(node_name: str) -> int:
+    """How often the trace has so far written to the result of a node of the current graph."""
+    (node,) = (each for each in _current_frame().output.graph.nodes if each.name == node_name)
+    tensor = node.meta["example_value"]
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def break_graph(reason: str) -> NoReturn:
+    raise torch._dynamo.exc.Unsupported(reason)
+
+
+def trace_again() -> NoReturn:
+    """Makes Dynamo start its present frame anew."""
+    raise torch._dynamo.exc.RestartAnalysis
+
+
+def _outlives_process() -> bool:
+    """Export ships its result, and precompilation finds a frame by its source, not its graph."""
+    return (
+        torch.compiler.is_exporting()
+        or torch._dynamo.config.caching_precompile
+        or torch._functorch.config.bundled_autograd_cache
+        or _current_frame() is None
+        or getattr(_current_frame().output, "package", None) is not None
+    )
+
+
+def guard_frame_on(module: str, *attributes: str) -> None:
+    """Makes Dynamo use the frame that it is compiling only while this attribute keeps its value."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+
+    source = functools.reduce(AttrSource, attributes, _current_frame().import_source(module))
+    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def is_tracing() -> bool:
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def is_watched() -> bool:
+    """Whether a tracer, a dispatch mode or a transform sees this thread's operators."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )
+
+
+def hooks_saved_tensors() -> bool:
+    """Whether a checkpoint, or the like, takes what this thread saves for a backward."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def without_torch_function() -> Any:
+    """Dynamo has already applied every `__torch_function__` to the nodes of its graph."""
+    return torch._C.DisableTorchFunction()
+
+
+without_dispatch_modes = _disable_current_modes
+
+
+# ---- Example values
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `value` is, or stands for, an ordinary dense tensor."""
+    return (
+        type(value) in (torch._subclasses.FakeTensor, torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and not value.is_nested
+        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    )
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    """Whether an operation may have written to it, through any view, while Dynamo traced."""
+    return tensor.is_inference() or tensor._version > 0
+
+
+def hint(number: Any) -> Any:
+    """The value that a number has in the call being compiled, or None. This adds no guard."""
+    if isinstance(number, (torch.SymInt, torch.SymFloat)):
+        return number.node.hint
+    return number if isinstance(number, (int, float)) else None
+
+
+# ---- Nodes
+
+
+def _target_name(node: Node) -> str:
+    return str(node.target) if node.op == "call_method" else getattr(node.target, "__name__", "")
+
+
+def subgraph_of(node: Any) -> GraphModule | None:
+    """The body of a higher-order operator, if that is what `node` stands for."""
+    if not isinstance(node, Node) or node.op != "get_attr":
+        return None
+    value = getattr(node.graph.owning_module, str(node.target), None)
+    return value if isinstance(value, GraphModule) else None
+
+
+def sets_grad_mode(node: Node) -> bool:
+    return node.target is torch._C._set_grad_enabled
+
+
+def enters_autocast(node: Node) -> bool:
+    return node.target is torch.amp._enter_autocast
+
+
+def leaves_autocast(node: Node) -> bool:
+    return node.target is torch.amp._exit_autocast
+
+
+def switches_mode(node: Node) -> bool:
+    return sets_grad_mode(node) or enters_autocast(node) or leaves_autocast(node)
+
+
+def has_unseen_effects(node: Node) -> bool:
+    if subgraph := subgraph_of(node):
+        return any(has_unseen_effects(n) or hides_writes(n) for n in subgraph.graph.nodes)
+    schema = getattr(getattr(node.target, "default", node.target), "_schema", None)
+    is_named = any(word in _target_name(node) for word in _UNSEEN_EFFECTS)
+    return (is_named and not switches_mode(node)) or (schema is not None and schema.is_mutable)
+
+
+def hides_writes(node: Node) -> bool:
+    """Whether a write may leave a tensor's version as it was: through `.data`, or by a reset."""
+    return _target_name(node) == "_get_data_attr" or "version" in _target_name(node)
+
+
+def starts_transform(node: Node) -> bool:
+    return "autocast" not in _target_name(node) and _target_name(node).endswith(_TRANSFORMS)
+
+
+def chunked_head_call(node: Node) -> tuple[Node, dict[str, Any]] | None:
+    """If `node` is the loss of `F.linear_cross_entropy`'s chunked path: its call and arguments."""
+    is_first_result = node.target is operator.getitem and node.args[1:] == (0,)
+    call: Any = node.args[0] if is_first_result else node
+    if not str(getattr(call, "target", "")).startswith(_CHUNKED_HEAD):
+        return None
+    if is_first_result == isinstance(call.meta.get("example_value"), torch.Tensor):
+        return None
+    names = [argument.name for argument in call.target._schema.arguments]
+    if tuple(names) not in _CHUNKED_HEAD_ARGUMENTS:
+        _warn_once()
+        return None
+    return call, dict(zip(names, call.args, strict=False)) | dict(call.kwargs)
+
+
+def is_checkpoint(node: Node) -> bool:
+    return _target_name(node) == "tag_activation_checkpoint"
