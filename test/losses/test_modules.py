@@ -206,7 +206,7 @@ flashloss.integrations.transformers.fuse_head
 print(*flashloss.settings().values())
 print(sys.modules.keys() & {"transformers", "torch.distributed.tensor", "torch._dynamo"})
 os.environ["FLASHLOSS_CHECK_TARGETS"] = "maybe"
-importlib.reload(flashloss._settings)
+importlib.reload(flashloss._runtime.settings)
 """
     variables = {"FLASHLOSS_ONE_PASS_GRADIENT": "0", "FLASHLOSS_CHECK_TARGETS": "1"}
     process = subprocess.run(
