@@ -8,7 +8,6 @@
     int ignore_index=-100, str reduction="mean", float label_smoothing=0.0, float logit_scale=1.0,
     float? softcap=None, float temperature=1.0, float z_loss=0.0, Tensor? sample_weight=None,
     Tensor? normalizer=None, Tensor? learned_scale=None, Tensor? learned_temperature=None
-  appended: learned_scale, learned_temperature
 
 - group: CrossEntropyProblem
   arguments: >-
@@ -26,7 +25,6 @@
 
 - group: ChunkOptions
   arguments: int? chunk_size=None, ScalarType? logits_dtype=None, int? max_saved_bytes=None
-  appended: logits_dtype, max_saved_bytes
 
 - group: LinearProblem
   arguments: >-
@@ -101,10 +99,10 @@
   backends: CPU, CUDA
 
 - kernel: log_softmax(LogSoftmaxCall)
-  backends: CPU, CUDA
+  backends: CUDA
 
 - kernel: log_softmax_backward(LogSoftmaxBackwardCall)
-  backends: CPU, CUDA
+  backends: CUDA
 
 - kernel: nll_forward(NllCall)
   backends: CPU, CUDA
@@ -471,9 +469,9 @@
   dispatch:
     CompositeImplicitAutograd: ops::why_device_is_unusable
 
-- func: _stats() -> str
+- func: _stats() -> (str[] operators, str[] reasons, int[] counts)
   dispatch:
-    CompositeImplicitAutograd: override::stats_json
+    CompositeImplicitAutograd: override::stats
 
 - func: _reset_stats() -> ()
   dispatch:

@@ -34,6 +34,15 @@ def problem(variant, rows, row_bytes, dtype, device):
     return x, probabilities_for(x) if variant == "probabilities" else target, options
 
 
+def test_the_library_names_the_kernel():
+    def kernel_of(row_bytes):
+        description = torch.ops.flashloss._describe_row_kernel(row_bytes // 2, 2, True, False, False)
+        return description.split(":")[0]
+
+    assert {kernel_of(row_bytes) for row_bytes in ROW_BYTES if row_bytes > 256} == {"held rows"}
+    assert [kernel_of(size) for size in (256, 1026, (32 << 10) + 16)] == ["warp", "warp", "warps"]
+
+
 @every_variant
 def test_alignment_chooses_the_kernel(cuda, variant):
     """Without this, the comparisons below could be of one kernel with itself."""

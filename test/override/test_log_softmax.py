@@ -11,16 +11,18 @@ import reference
 from comparison import assert_close, assert_same_bits
 from distilling import LOG_SOFTMAX_OPS as OPS
 from distilling import check_log_softmax
-from problems import LAYOUTS, every_dtype, every_path, lay_out, normal
+from problems import DTYPES, LAYOUTS, dtype_name, every_path, lay_out, normal
 from stock import assert_raises_like_stock, fallbacks, fused_calls, served
 
 pytestmark = pytest.mark.usefixtures("override")
+every_served_dtype = pytest.mark.parametrize("dtype", DTYPES[:3], ids=dtype_name)
 
 
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.usefixtures("every_log_softmax")
 class TestWhereverItIsAsked:
     @every_path
-    @every_dtype
+    @every_served_dtype
     def test_each_path(self, path, dtype, device):
         check_log_softmax(path.logits(dtype, device))
 
@@ -34,7 +36,7 @@ class TestWhereverItIsAsked:
     def test_half_to_float(self, classes, device):
         check_log_softmax(normal((3, classes), torch.half, device), dtype=torch.float32)
 
-    @every_dtype
+    @every_served_dtype
     def test_masked_confident_and_shifted_rows(self, dtype, device):
         input = normal((4, 50), dtype, device)
         input[0, ::2], input[1, 3], input[3] = -inf, 40, torch.finfo(dtype).min
@@ -65,6 +67,14 @@ class TestWhereverItIsAsked:
     def test_scalars_and_empty_tensors_are_stock(self, shape, device):
         assert not F.log_softmax(torch.ones(shape, device=device), -1).any()
         assert fallbacks() == {OPS[0]: {"shape": 1}}
+
+
+@pytest.mark.usefixtures("every_log_softmax")
+def test_float64_and_the_cpu_are_always_stock(device):
+    dtype = torch.float64 if device == "cuda" else torch.float32
+    input = normal((2, 128256), dtype, device).requires_grad_()
+    input.log_softmax(1).backward(input.detach())
+    assert not fused_calls() and fallbacks() == dict.fromkeys(OPS, {"stock is as fast": 1})
 
 
 def test_short_rows_are_left_to_stock_and_counted(device):

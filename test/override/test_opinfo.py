@@ -110,7 +110,8 @@ def test_derivatives_of_samples(samples, name, check):
 
 
 @pytest.mark.usefixtures("every_log_softmax")
-@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES[:3], ids=str)
 def test_log_softmax(databases, device, dtype):
     op = databases[0]["log_softmax"]
     samples = [each for each in op.sample_inputs("cpu", dtype, True) if each.input.dim() > 0]
@@ -119,9 +120,6 @@ def test_log_softmax(databases, device, dtype):
         args = copied((sample.input, *sample.args), device)
         if args[0].numel() > 0:
             assert_served_like_stock(with_gradients(op.op), *args)
-            if dtype == torch.float64:
-                with served("_log_softmax", "_log_softmax_backward_data"):
-                    assert gradcheck(op.op, args) and gradgradcheck(op.op, args)
 
 
 def test_error_inputs_of_functions(databases, device):

@@ -390,7 +390,8 @@ class Draw:
 
     def check_any_loss(self):
         own_check = {"linear_cross_entropy": 3, "linear_log_probs": 1, "log_probs": 1}
-        own_check |= {"distillation_loss": 3, "linear_distillation_loss": 1, "log_softmax": 1}
+        own_check |= {"distillation_loss": 3, "linear_distillation_loss": 1}
+        own_check["log_softmax"] = self.device == "cuda" and self.dtype != torch.float64
         shares = {"cross_entropy": 10, "nll_loss": 1.5} | dict.fromkeys(POINTWISE_LOSSES, 0.8)
         shares |= own_check
         loss = self.pick("loss", [*shares], [*shares.values()])

@@ -370,14 +370,6 @@ def run_generator(manifest, output, monkeypatch):
     main()
 
 
-def test_appended_arguments_go_last_in_every_schema():
-    manifest = MANIFEST.replace("Tensor? weight=None\n", "Tensor? weight=None\n  appended: cap\n")
-    text = generated("RegisterOperators.cpp", manifest=manifest)
-    assert 'str reduction="mean", Tensor? weight=None, bool fast=False, float? cap=None)' in text
-    assert "if_defined(problem.options.weight), problem.options.cap);" in text
-    assert generated("Operators.h", manifest=manifest) == generated("Operators.h")
-
-
 def test_every_entry_of_the_real_manifest_is_registered(tmp_path, monkeypatch):
     run_generator(ROOT / "codegen.yaml", tmp_path, monkeypatch)
     registration = "".join(path.read_text() for path in tmp_path.rglob("Register*.cpp"))
@@ -418,8 +410,6 @@ BAD_ENTRIES = [
     ("CUDA: ops::toy_", "GPU: ops::toy_", "func 'toy_': unknown dispatch key 'GPU'"),
     ("autograd::toy", "toy", "func 'toy': expected namespace::function, got 'toy'"),
     ("$Options options", "$Option options", "group 'Problem': unknown group 'Option'"),
-    ("Options\n", "Options\n  appended: size\n", "group 'Options': unknown argument 'size'"),
-    ("Problem\n", "Problem\n  appended: input\n", "func 'toy': the appended argument"),
     ("dtype: input", "dtype: input, layout: own", "pointwise 'huber_loss': unknown layout 'own'"),
     ("$Options options", "$Options", "group 'Problem': expected $Group name"),
     ("input) -> str", "input)", "func 'toy_': expected name(arguments) -> returns"),

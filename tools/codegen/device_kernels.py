@@ -15,7 +15,8 @@ def _declarations(kernel: DeviceKernel) -> Iterator[str]:
     if "CPU" in kernel.backends:
         yield from (f"namespace cpu::{name} {{ {function} }}" for name in _CPU_CAPABILITIES)
     if "CUDA" in kernel.backends:
-        yield f"namespace cuda {{ {function} }}"
+        on_cuda = function.replace("(", "(const Runtime& runtime, ")
+        yield f"namespace cuda {{ struct Runtime; {on_cuda} }}"
 
 
 def _table(kernel: DeviceKernel) -> str:
@@ -27,7 +28,8 @@ def _cuda_registration(manifest: Manifest) -> Iterator[str]:
     yield "[[maybe_unused]] static const bool registered = [] {"
     for kernel in manifest.device_kernels:
         if "CUDA" in kernel.backends:
-            yield f"  kernels::{kernel.name}.cuda = cuda::{kernel.name};"
+            body = f"cuda::{kernel.name}(cuda::current_runtime(), call);"
+            yield f"  kernels::{kernel.name}.cuda = [](const auto& call) {{ {body} }};"
     yield "  return true;"
     yield "}();"
 
@@ -39,5 +41,7 @@ def files(manifest: Manifest) -> dict[str, str]:
     return {
         "DeviceKernels.h": cpp.header(['"ops/device_kernel.h"'], declarations),
         "RegisterCpuKernels.cpp": cpp.source(own_header, map(_table, kernels)),
-        "cuda/RegisterCudaKernels.cpp": cpp.source(own_header, _cuda_registration(manifest)),
+        "cuda/RegisterCudaKernels.cpp": cpp.source(
+            [*own_header, '"cuda_runtime/runtime.h"'], _cuda_registration(manifest)
+        ),
     }

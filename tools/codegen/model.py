@@ -13,7 +13,6 @@ class Group:
     name: str
     text: str
     parameters: tuple["Parameter", ...]
-    appended: tuple[str, ...]  # its arguments that go last in a schema, those of its groups too
 
 
 @dataclass(frozen=True)

@@ -86,24 +86,10 @@ def _expand(text: str, groups: dict[str, Group]) -> tuple[str, tuple[Parameter, 
     return ", ".join(pieces), tuple(parameters)
 
 
-def _appended_in(parameters: Iterable[Parameter]) -> list[str]:
-    uses = (each for each in parameters if isinstance(each, GroupUse))
-    return [name for use in uses for name in use.group.appended]
-
-
-def _in_schema_order(arguments: str, appended: list[str]) -> str:
-    """Moves the appended arguments to the end, so that no released one changes its place."""
-    items = _split(arguments)
-    moved = [item for item in items if item != "*" and Argument.parse(item).name in appended]
-    if moved and "*" not in items[: items.index(moved[0])]:
-        raise ValueError(f"the appended argument '{moved[0]}' must be keyword-only")
-    return ", ".join([item for item in items if item not in moved] + moved)
-
-
 def _operator(text: str, dispatch: dict[str, str], manifest: Manifest) -> Operator:
     name, arguments, returns = _match(r"(\w+)\((.*)\) -> (.+)", text, "name(arguments) -> returns")
     arguments, parameters = _expand(arguments, manifest.groups)
-    signature = f"({_in_schema_order(arguments, _appended_in(parameters))}) -> {returns}"
+    signature = f"({arguments}) -> {returns}"
     # torchgen holds names to aten's conventions, which a custom op need not follow.
     schema = FunctionSchema.parse("op" + signature)
     return Operator(name, name + signature, schema, parameters, dispatch)
@@ -112,9 +98,7 @@ def _operator(text: str, dispatch: dict[str, str], manifest: Manifest) -> Operat
 def _add_group(entry: Entry, manifest: Manifest) -> None:
     name = entry["group"]
     text, parameters = _expand(entry["arguments"], manifest.groups)
-    appended = _split(entry.get("appended", ""))
-    _require_known("argument", appended, [parameter.name for parameter in parameters])
-    manifest.groups[name] = Group(name, text, parameters, (*appended, *_appended_in(parameters)))
+    manifest.groups[name] = Group(name, text, parameters)
 
 
 def _add_func(entry: Entry, manifest: Manifest) -> None:
@@ -200,7 +184,7 @@ def _add_override(entry: Entry, manifest: Manifest) -> None:
 
 # By an entry's first key: what adds it, the namespace of its name, and its other keys.
 _KINDS: dict[str, tuple[Callable[[Entry, Manifest], None], str, tuple[str, ...]]] = {
-    "group": (_add_group, "group", ("arguments", "appended")),
+    "group": (_add_group, "group", ("arguments",)),
     "func": (_add_func, "operator", ("dispatch",)),
     "pointwise": (_add_pointwise, "operator", ("functor", "stock")),
     "kernel": (_add_kernel, "kernel", ("backends",)),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from . import cpp
 from .model import Manifest, PointwiseLoss
 
-_CALL = "const core::PointwiseCall& call"
+_CALL = "const Runtime& runtime, const core::PointwiseCall& call"
 
 
 def _functor_header(loss: PointwiseLoss) -> str:
@@ -32,7 +32,7 @@ def _cuda_source(loss: PointwiseLoss) -> str:
     body = [
         "namespace cuda {",
         f"void run_{loss.operator.name}({_CALL}) {{",
-        f"  run_pointwise(call, {_functor(loss, 'call.options')});",
+        f"  run_pointwise(runtime, call, {_functor(loss, 'call.options')});",
         "}",
         "}  // namespace cuda",
     ]
@@ -41,10 +41,11 @@ def _cuda_source(loss: PointwiseLoss) -> str:
 
 def _cuda_choice(losses: list[PointwiseLoss]) -> Iterator[str]:
     yield "namespace cuda {"
+    yield "struct Runtime;"
     yield from (f"void run_{loss.operator.name}({_CALL});" for loss in losses)
     yield f"void pointwise({_CALL}) {{"
     for index, loss in enumerate(losses):
-        yield f"  if (call.functor == {index}) run_{loss.operator.name}(call);"
+        yield f"  if (call.functor == {index}) run_{loss.operator.name}(runtime, call);"
     yield "}"
     yield "}  // namespace cuda"
 

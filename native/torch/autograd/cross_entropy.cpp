@@ -6,9 +6,9 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "autograd/guess.h"
-#include "core/base/tuning.h"
 #include "ops/binding.h"
 #include "ops/cross_entropy.h"
+#include "ops/thresholds.h"
 
 namespace flashloss::autograd {
 namespace {

@@ -5,8 +5,8 @@
 #include "autograd/cross_entropy.h"
 #include "autograd/guess.h"
 #include "autograd/head.h"
-#include "core/base/tuning.h"
 #include "ops/distillation.h"
+#include "ops/thresholds.h"
 
 namespace flashloss::autograd {
 namespace {

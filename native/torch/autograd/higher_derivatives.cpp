@@ -3,8 +3,8 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/autograd.h>
 
-#include "core/base/tuning.h"
 #include "ops/checks.h"
+#include "ops/thresholds.h"
 
 namespace flashloss::autograd {
 namespace {

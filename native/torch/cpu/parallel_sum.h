@@ -6,9 +6,11 @@
 #include <vector>
 
 #include "core/base/portability.h"
-#include "core/base/tuning.h"
 
 namespace flashloss::cpu::CPU_CAPABILITY {
+
+// Elements that are worth a thread.
+inline constexpr int64_t kPieceElements = 16384;
 
 // Sums part(begin, end) over pieces of [0, count). The pieces do not depend on the number of
 // threads, and so neither do the sum's bits.

@@ -1,9 +1,7 @@
 #include "core/losses/rescale.h"
 
-#include <ATen/Parallel.h>
-
-#include "core/base/tuning.h"
 #include "cpu/histories.h"
+#include "cpu/parallel_sum.h"
 #include "cpu/vector_math.h"
 #include "generated/DeviceKernels.h"
 

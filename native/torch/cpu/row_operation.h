@@ -32,8 +32,8 @@ class OperationWalk {
     if (target_.label.kept && call_.known_parts > 0) {
       summary = call_.template known_summary<Summary>(row);
     } else if (target_.label.kept) {
-      if constexpr (kSoftmaxes > 0) find_normalizers(summary);
-      if constexpr (kSums > 0) add_up(summary);
+      find_normalizers(summary);
+      add_up(summary);
     }
     Operation operation(call_, row, target_, summary);
     const core::Totals totals = operation.store_outputs();
@@ -152,7 +152,7 @@ class OperationWalk {
   const Real upstream_;
   int64_t row_, loaded_;
   core::RowTarget target_;
-  Block<Real> inputs_[kInputs], results_[std::max(kSoftmaxes, 1)];
+  Block<Real> inputs_[kInputs], results_[kSoftmaxes];
 };
 
 template <template <class, bool> class Operation, class Real, bool kBasic, class Call>

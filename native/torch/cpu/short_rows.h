@@ -1,10 +1,12 @@
 // Cross entropy's walks over a few short rows at once, with a lane of the vectors to each row.
 #pragma once
 
-#include "core/base/tuning.h"
 #include "cpu/long_rows.h"
 
 namespace flashloss::cpu::CPU_CAPABILITY {
+
+// Rows up to this length go a vector's lane to a row.
+inline constexpr int kShortRowClasses = 64;
 
 template <class Real, bool kBasic>
 class ShortRows {

@@ -2,11 +2,12 @@
 #include "core/rows/kernel_choice.h"
 
 #include "generated/Operators.h"
+#include "ops/thresholds.h"
 
 namespace flashloss::ops {
 
 // The kernel's name, then after a colon whatever else changes with the row's length. It describes a
-// call for the loss and its gradient.
+// call for the loss and its gradient, without options and on aligned memory.
 std::string describe_row_kernel(int64_t classes, int64_t element_bytes, bool contiguous,
                                 bool samples_adjacent, bool has_clusters) {
   const core::RowShape row{classes, int(element_bytes), contiguous, samples_adjacent};
@@ -23,6 +24,8 @@ std::string describe_row_kernel(int64_t classes, int64_t element_bytes, bool con
     case core::RowKernel::kTiles:
       if (const int held = core::held_classes(row)) return c10::str("held tiles: ", held);
       return "tiles" + detail;
+    case core::RowKernel::kHeldRows:
+      return "held rows" + detail;
     case core::RowKernel::kWholeRows:
       return (cut.team.size <= kWarpThreads ? "warp" : "warps") + detail;
     default:

@@ -2,19 +2,28 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
+#include <map>
+#include <string_view>
+
+#include "ops/thresholds.h"
 
 namespace flashloss::settings {
 
-using Setting = std::atomic<int64_t>;
+struct Setting : std::atomic<int64_t> {
+  static inline std::map<std::string_view, Setting*> by_name;
 
-extern Setting one_pass_gradient;
-extern Setting check_targets;
-extern Setting skip_ignored_tokens;
-extern Setting max_saved_bytes;  // negative if the head is to choose
+  Setting(std::string_view name, int64_t first_value) : atomic(first_value) {
+    by_name[name] = this;
+  }
+};
+
+inline Setting one_pass_gradient{"one_pass_gradient", 1};
+inline Setting check_targets{"check_targets", 0};
+inline Setting skip_ignored_tokens{"skip_ignored_tokens", 1};
+inline Setting max_saved_bytes{"max_saved_bytes", -1};  // negative if the head is to choose
 // For the tests, which need guesses on small tensors.
-extern Setting one_pass_min_bytes;
+inline Setting one_pass_min_bytes{"one_pass_min_bytes", kOnePassMinBytes};
 // For the tests and the sweep: the override serves log_softmax even where stock is as fast.
-extern Setting every_log_softmax;
+inline Setting every_log_softmax{"every_log_softmax", 0};
 
 }  // namespace flashloss::settings

@@ -13,16 +13,6 @@ std::map<std::string, Counter>& counters() {
   return by_operator;
 }
 
-// The keys are our own words, and need no escaping.
-template <class Map, class Format>
-std::string json_object(Map& entries, Format format) {
-  std::string text;
-  for (auto& [key, value] : entries) {
-    text += c10::str(text.empty() ? "" : ",", '"', key, "\":", format(value));
-  }
-  return "{" + text + "}";
-}
-
 }  // namespace
 
 void Counter::count_fallback(const char* reason) {
@@ -40,18 +30,26 @@ void Counter::reset() {
   for (Fallback& fallback : fallbacks_) fallback.count = 0;
 }
 
-std::string Counter::json() {
-  std::map<std::string, int64_t> counts;
+void Counter::report(const std::string& name, Report& report) const {
+  auto& [names, reasons, counts] = report;
+  const auto add = [&](const char* reason, int64_t count) {
+    names.push_back(name);
+    reasons.emplace_back(reason);
+    counts.push_back(count);
+  };
+  add("", fused_);
   for (const Fallback& fallback : fallbacks_) {
-    if (const int64_t count = fallback.count) counts[fallback.reason.load()] = count;
+    if (const int64_t count = fallback.count) add(fallback.reason, count);
   }
-  return c10::str(R"({"fused":)", fused_.load(), R"(,"fallbacks":)",
-                  json_object(counts, std::identity()), "}");
 }
 
 Counter& counter_for(const char* operator_name) { return counters()[operator_name]; }
 
-std::string stats_json() { return json_object(counters(), std::mem_fn(&Counter::json)); }
+Report stats() {
+  Report report;
+  for (const auto& [name, counter] : counters()) counter.report(name, report);
+  return report;
+}
 
 void reset_stats() {
   for (auto& [name, counter] : counters()) counter.reset();

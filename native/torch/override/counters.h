@@ -2,11 +2,14 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
-
 #include <string>
+#include <tuple>
+#include <vector>
 
 namespace flashloss::override {
+
+// Three columns: an operator, the reason of a fallback or "" for fused calls, and a count.
+using Report = std::tuple<std::vector<std::string>, std::vector<std::string>, std::vector<int64_t>>;
 
 // It takes no lock, which a fork could leave held.
 class Counter {
@@ -14,7 +17,7 @@ class Counter {
   void count_fused() { fused_.fetch_add(1, std::memory_order_relaxed); }
   void count_fallback(const char* reason);
   void reset();
-  std::string json();
+  void report(const std::string& name, Report& report) const;
 
  private:
   struct Fallback {

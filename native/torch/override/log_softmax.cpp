@@ -4,24 +4,22 @@
 
 #include <ATen/ATen.h>
 
-#include "core/base/tuning.h"
 #include "generated/DeviceKernels.h"
 #include "generated/Overrides.h"
 #include "ops/row_call.h"
 #include "ops/settings.h"
+#include "ops/thresholds.h"
 #include "override/refusals.h"
 
 namespace flashloss::override {
 namespace {
 
-// Stock converts between these two on a GPU alone.
-bool is_half_to_float(const Tensor& tensor, at::ScalarType narrow, at::ScalarType wide) {
-  return tensor.is_cuda() && narrow == at::kHalf && wide == at::kFloat;
+bool is_half_to_float(at::ScalarType narrow, at::ScalarType wide) {
+  return narrow == at::kHalf && wide == at::kFloat;
 }
 
 bool beats_stock(const Tensor& tensor, int64_t dim, int min_row_bytes) {
-  if (!tensor.is_cuda() || tensor.scalar_type() == at::kDouble || !tensor.is_contiguous())
-    return false;
+  if (!tensor.is_contiguous()) return false;
   const int64_t classes = tensor.size(dim);
   if (tensor.stride(dim) != 1)
     return classes >= kLogSoftmaxStridedClasses && tensor.stride(dim) >= kLogSoftmaxAdjacentRows;
@@ -33,21 +31,22 @@ bool beats_stock(const Tensor& tensor, int64_t dim, int min_row_bytes) {
 const char* refuse_rows(const Tensor& tensor, int64_t dim, int min_row_bytes) {
   if (!ops::is_float(tensor.scalar_type())) return kDtype;
   if (tensor.numel() == 0 || dim < -tensor.dim() || dim >= tensor.dim()) return kShape;
-  const bool is_ours = settings::every_log_softmax || beats_stock(tensor, dim, min_row_bytes);
+  const bool is_ours = tensor.is_cuda() && tensor.scalar_type() != at::kDouble &&
+                       (settings::every_log_softmax || beats_stock(tensor, dim, min_row_bytes));
   return is_ours ? nullptr : "stock is as fast";
 }
 
 }  // namespace
 
 const char* refuse_log_softmax(const Tensor& self, int64_t dim, bool half_to_float) {
-  if (half_to_float && !is_half_to_float(self, self.scalar_type(), at::kFloat)) return kDtype;
+  if (half_to_float && !is_half_to_float(self.scalar_type(), at::kFloat)) return kDtype;
   return refuse_rows(self, dim, kLogSoftmaxMinRowBytes);
 }
 
 const char* refuse_log_softmax_backward(const Tensor& grad_output, const Tensor& output,
                                         int64_t dim, at::ScalarType input_dtype) {
   const at::ScalarType dtype = output.scalar_type();
-  if (dtype != input_dtype && !is_half_to_float(output, input_dtype, dtype)) return kDtype;
+  if (dtype != input_dtype && !is_half_to_float(input_dtype, dtype)) return kDtype;
   return first_of({grad_output.sizes() == output.sizes() ? nullptr : kShape,
                    refuse_unlike(grad_output, output),
                    refuse_rows(output, dim, kLogSoftmaxBackwardMinRowBytes)});

@@ -3,7 +3,6 @@
 The native library counts the overridden aten operators. The routes written in Python count here.
 """
 
-import json
 import warnings
 from collections import Counter
 from typing import Literal, TypedDict, get_args
@@ -46,7 +45,12 @@ def stats() -> dict[str, OperatorStats]:
     "transformers", "trl" and torch's own "linear_cross_entropy". For example
     `{"cross_entropy_loss": {"fused": 3, "fallbacks": {"tensor subclass": 1}}, ...}`.
     """
-    entries: dict[str, OperatorStats] = json.loads(torch.ops.flashloss._stats())
+    entries: dict[str, OperatorStats] = {}
+    for name, reason, count in zip(*torch.ops.flashloss._stats(), strict=True):
+        if reason:
+            entries[name]["fallbacks"][reason] = count
+        else:
+            entries[name] = {"fused": count, "fallbacks": {}}
     for route, calls in _calls.items():
         fallbacks = {reason: count for reason, count in calls.copy().items() if reason is not None}
         entries[route] = {"fused": calls[None], "fallbacks": fallbacks}

@@ -18,6 +18,7 @@ class Distillation : public RowOperation {
   static constexpr int kSoftmaxes = kBasic ? kHardLabel : kDistillationSoftmaxes;
   static constexpr int kSums = kBasic ? kTargetGap : kDistillationSums;
   static constexpr bool kHasOutputs = true, kMayLearn = !kBasic, kMayWriteEarly = kBasic;
+  static constexpr bool kTakesFloat64 = true;
   using Call = DistillationCall;
   using Summary = DistillationSummary<Real>;
 

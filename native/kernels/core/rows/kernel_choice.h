@@ -78,14 +78,19 @@ inline bool belongs_on_chip(const RowShape& row, const RowCut& cut) {
          int64_t(cut.slice_classes) * row.element_bytes <= kLargestOnChipSliceBytes;
 }
 
-// The kernels for a row that does not go on chip.
-enum class RowKernel { kTiles, kWholeRows, kSlices };
+// The kernels for a row that does not go on chip. Only cross entropy has the first two, and only
+// for some calls the second; the third takes their place.
+enum class RowKernel { kTiles, kHeldRows, kWholeRows, kSlices };
 
 inline RowKernel choose_row_kernel(const RowShape& row, const RowCut& cut, bool has_clusters) {
   const bool whole_packs = row.contiguous && row.bytes() % kPackBytes == 0;
   if (row.bytes() <= kTileRowBytes && !whole_packs) return RowKernel::kTiles;
   const bool rereads = !has_clusters && row.contiguous && row.bytes() <= kRereadMaxBytes;
-  return cut.slices == 1 || rereads ? RowKernel::kWholeRows : RowKernel::kSlices;
+  if (cut.slices > 1 && !rereads) return RowKernel::kSlices;
+  const bool fits_registers = whole_packs && row.element_bytes < 8 &&
+                              cut.team.size >= kFewestHoldingThreads &&
+                              row.bytes() <= cut.team.size * kPacksPerThread * kPackBytes;
+  return fits_registers ? RowKernel::kHeldRows : RowKernel::kWholeRows;
 }
 
 // How many classes the kernel of tiles keeps in registers for this row, or 0 if it loops.

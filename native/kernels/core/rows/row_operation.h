@@ -97,6 +97,8 @@ struct RowOperation {
   // Whether store_outputs() does anything, and whether the call has load_scaling().
   static constexpr bool kHasOutputs = false, kMayLearn = false;
 
+  static constexpr bool kTakesFloat64 = false;
+
   // Writes the sample's own outputs, and returns its share of a reduced loss.
   FLASHLOSS_INLINE Totals store_outputs() const { return {}; }
 

@@ -1,5 +1,5 @@
-// What every launch needs: the current stream, and scratch memory that is ordered on it.
-// cuda_runtime/launcher.cpp gets them from ATen, so that no kernel includes a torch header.
+// What the kernels are given by the program that calls them: a stream, and scratch memory that is
+// ordered on it.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -33,31 +33,48 @@ DeviceState* find_device_state();
 bool has_code_for_clusters();
 bool can_run_logits_gemm();
 
-struct Launch {
+// Device memory, which may be released as soon as its kernels are queued.
+using Scratch = std::shared_ptr<void>;
+
+// The caller's side of one call, on the current device.
+struct Runtime {
   cudaStream_t stream;
   int multiprocessors;
   bool has_clusters;
   core::UpstreamHistory* histories;
+
+  Scratch (*allocate)(size_t bytes);
+  // A ticket that only this stream's kernels use, or null if there is none.
+  unsigned* (*ticket_of)(cudaStream_t stream);
+  // Raises if a launch failed.
+  void (*check)();
+};
+
+struct Launch : Runtime {
   GridScratch scratch;
 };
 
-// Device memory from torch's allocator, which may be released as soon as its kernels are queued.
-using Scratch = std::shared_ptr<void>;
-Scratch allocate_scratch(size_t bytes);
-
-// Raises if a launch failed.
-void check_launch();
-
-// Lives for one call on the current device.
+// Lives for one call.
 class Launcher {
  public:
-  explicit Launcher(bool sums_over_grid);
+  Launcher(const Runtime& runtime, bool sums_over_grid) : launch_{runtime} {
+    if (!sums_over_grid) return;
+    const size_t bytes =
+        size_t(runtime.multiprocessors) * kMaxBlocksPerMultiprocessor * GridScratch::kBytesPerBlock;
+    scratch_ = runtime.allocate(bytes + sizeof(unsigned));
+    auto& [partials, ticket] =
+        launch_.scratch = {scratch_.get(), runtime.ticket_of(runtime.stream)};
+    if (ticket) return;
+    ticket = reinterpret_cast<unsigned*>(static_cast<char*>(partials) + bytes);
+    cudaMemsetAsync(ticket, 0, sizeof(unsigned), runtime.stream);
+    runtime.check();
+  }
 
   // Runs a function that launches kernels, and raises if that failed.
   template <class Function, class... Arguments>
   void operator()(Function function, const Arguments&... arguments) const {
     function(launch_, arguments...);
-    check_launch();
+    launch_.check();
   }
 
   const Launch& launch() const { return launch_; }

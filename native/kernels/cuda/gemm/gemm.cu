@@ -222,7 +222,7 @@ CUtensorMap map_matrix(const void* data, int rows, int columns, int64_t pitch, i
   static const auto encode = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    check_launch();
+    launch.check();
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
   const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows)},

@@ -179,7 +179,7 @@ void launch_all(const Launch& launch, const LogitsGemmCall& call) {
                       kExpGaps + call.tracks_stats};
   const size_t tokens = workspace.padded_tokens,
                fields = workspace.soft_field + 2 * bool(call.soft_targets);
-  const Scratch scratch = allocate_scratch(
+  const Scratch scratch = launch.allocate(
       tokens * (sizeof(int) + sizeof(float) * (2 + fields * workspace.class_tiles)) +
       sizeof(OrientedScaling) + sizeof(unsigned));
   workspace.hints = static_cast<float*>(scratch.get());
@@ -191,9 +191,9 @@ void launch_all(const Launch& launch, const LogitsGemmCall& call) {
   workspace.claimed_tiles = reinterpret_cast<unsigned*>(workspace.scaling + 1);
 
   prepare<<<tokens / kBlockWarps, kBlockThreads, 0, launch.stream>>>(call, workspace);
-  check_launch();
+  launch.check();
   launch_gemm(launch, call, workspace);
-  check_launch();
+  launch.check();
   const auto merge = call.scaling_options.softcap != 0 || call.tracks_stats || call.soft_targets
                          ? merge_tiles<false>
                          : merge_tiles<true>;
@@ -213,6 +213,8 @@ void launch_all(const Launch& launch, const LogitsGemmCall& call) {
 
 bool can_run_logits_gemm() { return hopper::gemm_fits_device(); }
 
-void logits_gemm(const core::LogitsGemmCall& call) { Launcher(false)(hopper::launch_all, call); }
+void logits_gemm(const Runtime& runtime, const core::LogitsGemmCall& call) {
+  Launcher(runtime, false)(hopper::launch_all, call);
+}
 
 }  // namespace flashloss::cuda

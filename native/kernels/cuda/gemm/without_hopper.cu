@@ -8,7 +8,7 @@ namespace flashloss::cuda {
 
 bool can_run_logits_gemm() { return false; }
 
-void logits_gemm(const core::LogitsGemmCall&) {
+void logits_gemm(const Runtime&, const core::LogitsGemmCall&) {
   throw std::logic_error("flashloss: the head chose a GEMM that this build lacks");
 }
 

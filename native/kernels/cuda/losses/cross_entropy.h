@@ -15,13 +15,15 @@ using core::TeamShape;
 void launch_tiles(const Launch& launch, const CrossEntropyCall& call, int held_classes);
 void launch_whole_rows(const Launch& launch, const CrossEntropyCall& call, TeamShape team);
 
-// The same, with the bits of launch_whole_rows. Returns false unless each row is whole, aligned
-// packs that fit its team's registers, and the scores are the logits.
-bool launch_held_rows(const Launch& launch, const CrossEntropyCall& call, TeamShape team);
+// The same, with the bits of launch_whole_rows, for a call that can_hold_rows(): every row is
+// aligned, and the scores are the logits.
+bool can_hold_rows(const CrossEntropyCall& call);
+void launch_held_rows(const Launch& launch, const CrossEntropyCall& call, TeamShape team);
 
 // Writes call.written, and each slice's summary into call.summaries. Returns false if the device
 // cannot hold such a cluster.
-bool launch_on_chip(const Launch& launch, const CrossEntropyCall& call, RowCut cut);
+bool launch_on_chip(const Launch& launch, const CrossEntropyCall& call, RowCut cut,
+                    int class_bytes);
 
 // The three steps apart: a summary of each slice into call.summaries; the outputs from
 // call.known_summaries; and the gradients from those, once they are merged into one part. Only

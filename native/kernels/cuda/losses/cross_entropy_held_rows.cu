@@ -69,34 +69,27 @@ __global__ void __launch_bounds__(kBlockThreads, kMayWrite || kVariant == Varian
   }
 }
 
-bool is_whole_aligned_packs(const CrossEntropyCall& call, const core::Rows& rows) {
-  const int bytes = core::size_of(rows.dtype);
-  return !rows ||
-         (rows.dtype == call.logits.dtype && misalignment(rows.data) == 0 &&
-          rows.stride[0] * bytes % kPackBytes == 0 && call.classes * bytes % kPackBytes == 0);
-}
-
 }  // namespace
 
-bool launch_held_rows(const Launch& launch, const CrossEntropyCall& call, TeamShape team) {
-  if (call.samples.dims != 1 || team.across_warps || team.size < kFewestHoldingThreads)
-    return false;
-  for (const core::Rows* rows : {&call.logits, &call.probabilities, &call.written}) {
-    if (!is_whole_aligned_packs(call, *rows)) return false;
-  }
-  bool launched = false;
+bool can_hold_rows(const CrossEntropyCall& call) {
+  const auto is_aligned = [&](const core::Rows& rows) {
+    return !rows || (rows.dtype == call.logits.dtype && misalignment(rows.data) == 0 &&
+                     rows.stride[0] * core::size_of(rows.dtype) % kPackBytes == 0);
+  };
+  return variant_for(call) < Variant::kTransformed && call.samples.dims == 1 &&
+         is_aligned(call.logits) && is_aligned(call.probabilities) && is_aligned(call.written);
+}
+
+void launch_held_rows(const Launch& launch, const CrossEntropyCall& call, TeamShape team) {
   visit_variant(call, [&]<class T, Variant kVariant>(core::Type<CrossEntropySlice<T, kVariant>>) {
     if constexpr (CrossEntropySlice<T, kVariant>::kScoresAreLogits) {
-      if (call.classes > team.size * kPacksPerThread * Pack<T>::kSize) return;
       const auto kernel =
           call.written ? held_rows<T, kVariant, true> : held_rows<T, kVariant, false>;
       const int64_t pieces = core::divide_up(call.samples.count, team.per_block);
       const Waves waves = Waves::shrinking(launch, kernel, pieces, bool(call.written));
       kernel<<<waves.grid(), kBlockThreads, 0, launch.stream>>>(call, team, launch, waves);
-      launched = true;
     }
   });
-  return launched;
 }
 
 }  // namespace flashloss::cuda

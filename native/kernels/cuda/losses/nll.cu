@@ -93,8 +93,12 @@ void launch_backward(const Launch& launch, const NllCall& call) {
 
 }  // namespace
 
-void nll_forward(const NllCall& call) { Launcher(true)(launch_forward, call); }
+void nll_forward(const Runtime& runtime, const NllCall& call) {
+  Launcher(runtime, true)(launch_forward, call);
+}
 
-void nll_backward(const NllCall& call) { Launcher(false)(launch_backward, call); }
+void nll_backward(const Runtime& runtime, const NllCall& call) {
+  Launcher(runtime, false)(launch_backward, call);
+}
 
 }  // namespace flashloss::cuda

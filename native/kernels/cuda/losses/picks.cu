@@ -25,6 +25,8 @@ void launch_picks(const Launch& launch, const core::PicksCall& call) {
 
 }  // namespace
 
-void picks(const core::PicksCall& call) { Launcher(false)(launch_picks, call); }
+void picks(const Runtime& runtime, const core::PicksCall& call) {
+  Launcher(runtime, false)(launch_picks, call);
+}
 
 }  // namespace flashloss::cuda

@@ -57,8 +57,8 @@ bool has_code_for_clusters() {
   return attributes.ptxVersion >= 90;
 }
 
-void plan_gradient(const core::PlanCall& call) {
-  Launcher(blocks_for(call) > 1)(launch_plan, call);
+void plan_gradient(const Runtime& runtime, const core::PlanCall& call) {
+  Launcher(runtime, blocks_for(call) > 1)(launch_plan, call);
 }
 
 }  // namespace flashloss::cuda

@@ -60,6 +60,8 @@ void launch_rescale(const Launch& launch, const core::RescaleCall& call) {
 
 }  // namespace
 
-void rescale(const core::RescaleCall& call) { Launcher(false)(launch_rescale, call); }
+void rescale(const Runtime& runtime, const core::RescaleCall& call) {
+  Launcher(runtime, false)(launch_rescale, call);
+}
 
 }  // namespace flashloss::cuda

@@ -59,6 +59,8 @@ void launch_scale(const Launch& launch, const core::ScaleCall& call) {
 
 }  // namespace
 
-void scale(const core::ScaleCall& call) { Launcher(false)(launch_scale, call); }
+void scale(const Runtime& runtime, const core::ScaleCall& call) {
+  Launcher(runtime, false)(launch_scale, call);
+}
 
 }  // namespace flashloss::cuda

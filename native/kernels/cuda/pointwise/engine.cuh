@@ -34,8 +34,8 @@ void launch_pointwise(const Launch& launch, const PointwiseCall& call, const Los
 }
 
 template <class Loss>
-void run_pointwise(const PointwiseCall& call, const Loss& loss) {
-  Launcher(bool(call.reduced_loss))(launch_pointwise<Loss>, call, loss);
+void run_pointwise(const Runtime& runtime, const PointwiseCall& call, const Loss& loss) {
+  Launcher(runtime, bool(call.reduced_loss))(launch_pointwise<Loss>, call, loss);
 }
 
 }  // namespace flashloss::cuda

@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kBlockThreads, Slice::kResidentBlocks)
 
 // Writes call.written, and each slice's summary into call.summaries. `class_bytes` counts all the
 // inputs. Returns false if the device cannot hold such a cluster.
-template <class Slice>
+template <RowSlice Slice>
 bool launch_on_chip(const Launch& launch, const typename Slice::Call& call, RowCut cut,
                     int class_bytes) {
   constexpr int kSlackBytes = Slice::kInputs * kStagingSlackBytes;

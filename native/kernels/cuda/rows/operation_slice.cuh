@@ -172,7 +172,7 @@ struct OperationSlice
   template <class Team>
   __device__ __forceinline__ RowSums sum(const Team& team, const Inputs& inputs,
                                          const RowTarget& target, const Summary& summary) const {
-    RowSums sums = own_sums(team, inputs, target, kNoWait, terms_of({call, row, target, summary}));
+    RowSums sums = own_sums(team, inputs, target, NoWait{}, terms_of({call, row, target, summary}));
     add_sums_in_team(team, sums);
     return sums;
   }
@@ -189,7 +189,7 @@ struct OperationSlice
       summary.sums = {};
       Operation operation(call, row, target, summary);
       operation.take_upstream(upstream);
-      sums = own_sums(team, inputs, target, kNoWait,
+      sums = own_sums(team, inputs, target, NoWait{},
                       [&]<int N>(int at, const Classes<N>& x, auto& own) {
                         Real result[N];
                         operation.template add_terms_and_write<Math>(x, own, result);
@@ -261,11 +261,6 @@ struct OperationSlice
   }
 
  private:
-  struct Nothing {
-    __device__ void operator()(auto&&...) const {}
-  };
-  static constexpr Nothing kNoWait{};
-
   template <int N>
   using Classes = core::Classes<Real, kInputs, N>;
 

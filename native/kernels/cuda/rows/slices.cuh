@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kBlockThreads, Slice::kResidentBlocks)
 }
 
 // Writes a summary of each slice into call.summaries.
-template <class Slice>
+template <RowSlice Slice>
 void launch_summarize_slices(const Launch& launch, const typename Slice::Call& call, RowCut cut) {
   const bool plenty =
       count_pieces(call, cut) >= launch.multiprocessors * kFewestSlicesPerMultiprocessor;
@@ -156,7 +156,7 @@ void launch_finish_rows(const Launch& launch, const typename Slice::Call& call) 
 }
 
 // Writes call.written, from call.known_summaries once they are merged into one part.
-template <class Slice>
+template <RowSlice Slice>
 void launch_write_slices(const Launch& launch, const typename Slice::Call& call, RowCut cut) {
   const auto kernel = write_slices<Slice>;
   const int64_t pieces = count_pieces(call, cut);

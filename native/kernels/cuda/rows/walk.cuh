@@ -1,8 +1,10 @@
 // How a team walks over a row, or over a slice of one. It knows nothing of what the row holds.
 //
-// The kernels of this folder take a `Slice`, which extends RowWalk with the work on the classes.
-// OperationSlice makes one from any row operation, and lists what the kernels ask of it.
+// The kernels of this folder take a RowSlice, which extends RowWalk with the work on the classes.
+// OperationSlice makes one from any row operation.
 #pragma once
+
+#include <concepts>
 
 #include "core/rows/row_call.h"
 #include "cuda/base/grid_size.cuh"
@@ -102,6 +104,32 @@ struct RowWalk {
     return written.head(team.size >= kLineBytes / 2 ? kLineBytes : kPackBytes);
   }
 };
+
+// For a walk whose inputs are all there.
+struct NoWait {
+  __device__ void operator()(int) const {}
+};
+
+// What the kernels ask of a slice. With kSumsAgain, they also ask for OperationSlice's second
+// reduction, and on chip for stage().
+template <class S>
+concept RowSlice =
+    requires(const S slice, const typename S::Call call, AdjacentTeam team, RowTarget target,
+             typename S::Summary summary, const typename S::Row row, typename S::Real upstream) {
+      S::kInputs + S::kResidentBlocks + S::kMayLearn + S::kHasOutputs + S::kSumsAgain;
+      // This thread's share of the summary, and how shares and slices merge.
+      { slice.summarize(team, slice.inputs(), NoWait{}) } -> std::same_as<typename S::Summary>;
+      S::note_target(summary, slice.read_target(slice.inputs(), target));
+      S::merge_in_team(call, team, summary);
+      S::merge(call, summary, summary);
+      S::merge_parts_in_team(call, team, summary);
+      // From a whole row's summary to its outputs, and to its written classes.
+      typename S::Row(call, 0, target, summary);
+      { row.store_outputs() } -> std::same_as<core::Totals>;
+      { S::finish(call, 0, target, summary) } -> std::same_as<core::Totals>;
+      slice.write(team, slice.inputs(), target, row, upstream);
+      slice.write_zeros(team);
+    };
 
 template <class Slice>
 __device__ __forceinline__ Slice slice_at(const typename Slice::Call& call, int64_t row,

@@ -9,7 +9,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "cuda/base/launch.h"
+#include "cuda_runtime/runtime.h"
 #include "ops/device_kernel.h"
 
 namespace flashloss::cuda {
@@ -83,35 +83,30 @@ int64_t current_capture_id(c10::DeviceIndex device) {
   return status == cudaStreamCaptureStatusNone ? 0 : int64_t(id) + 1;
 }
 
-}  // namespace
-
-Launcher::Launcher(bool sums_over_grid) {
-  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
-  Device& device = Device::at(stream.device_index());
-  launch_ = {
-      stream.stream(), device.multiprocessors, device.has_clusters, device.state->histories, {}};
-  if (!sums_over_grid) return;
-
-  const size_t bytes =
-      size_t(device.multiprocessors) * kMaxBlocksPerMultiprocessor * GridScratch::kBytesPerBlock;
-  scratch_ = allocate_scratch(bytes + sizeof(unsigned));
-  GridScratch& scratch = launch_.scratch;
-  scratch.partials = scratch_.get();
+unsigned* ticket_of(cudaStream_t stream) {
+  const c10::DeviceIndex index = c10::cuda::current_device();
   // A graph may be replayed on any stream, beside other work, so it needs a ticket of its own.
-  scratch.ticket =
-      current_capture_id(stream.device_index()) ? nullptr : device.ticket_of(launch_.stream);
-  if (!scratch.ticket) {
-    scratch.ticket = reinterpret_cast<unsigned*>(static_cast<char*>(scratch.partials) + bytes);
-    C10_CUDA_CHECK(cudaMemsetAsync(scratch.ticket, 0, sizeof(unsigned), launch_.stream));
-  }
+  return current_capture_id(index) ? nullptr : Device::at(index).ticket_of(stream);
 }
 
-void check_launch() { C10_CUDA_KERNEL_LAUNCH_CHECK(); }
-
-Scratch allocate_scratch(size_t bytes) {
+Scratch allocate(size_t bytes) {
   const auto owner =
       std::make_shared<c10::DataPtr>(c10::cuda::CUDACachingAllocator::get()->allocate(bytes));
   return Scratch(owner, owner->get());
+}
+
+}  // namespace
+
+Runtime current_runtime() {
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+  const Device& device = Device::at(stream.device_index());
+  return {stream.stream(),
+          device.multiprocessors,
+          device.has_clusters,
+          device.state->histories,
+          allocate,
+          ticket_of,
+          [] { C10_CUDA_KERNEL_LAUNCH_CHECK(); }};
 }
 
 [[maybe_unused]] static const bool registered = [] {
