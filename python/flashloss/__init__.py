@@ -4,8 +4,8 @@ import _flashloss_autoload
 
 from . import distributed, integrations, nn
 from ._fusion import compiled as _compiled  # noqa: F401  (hooks into torch.compile)
-from ._losses.class_losses import CrossEntropyStats, cross_entropy, linear_cross_entropy, nll_loss
-from ._losses.distillation import DistillationStats, distillation_loss, linear_distillation_loss
+from ._losses.class_losses import cross_entropy, linear_cross_entropy, nll_loss
+from ._losses.distillation import distillation_loss, linear_distillation_loss
 from ._losses.log_probs import linear_log_probs, log_probs
 from ._losses.pointwise import (
     binary_cross_entropy,
@@ -18,6 +18,7 @@ from ._losses.pointwise import (
     smooth_l1_loss,
     soft_margin_loss,
 )
+from ._losses.results import CrossEntropyStats, DistillationStats
 from ._override.switch import disable, enable, enabled, is_enabled
 from ._runtime.library import build_info
 from ._runtime.settings import configure, settings

@@ -4,18 +4,17 @@ Options are plain attributes and class weights are buffers, as in `torch.nn`. Ar
 with the batch go to `forward`.
 """
 
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from ._losses import class_losses as _functional
-from ._losses import distillation as _distillation
-from ._losses import log_probs as _log_probs
-from ._losses import pointwise as _pointwise
-from ._losses.class_losses import CrossEntropyStats
-from ._losses.distillation import DistillationStats
+from ._losses import class_losses, distillation, log_probs, pointwise
 from ._losses.errors import check_type
+from ._losses.results import CrossEntropyStats, DistillationStats
 
 __all__ = [
     "BCELoss",
@@ -37,18 +36,22 @@ __all__ = [
 ]
 
 
+_BUFFERS = ("weight", "pos_weight")
+_Constructor = TypeVar("_Constructor", bound=Callable[..., None])
+
+
 class _Loss(torch.nn.Module):
     """Keeps keyword arguments for a loss function as buffers and attributes."""
 
-    def __init__(self, buffers: dict[str, Tensor | None], **options: Any) -> None:
+    def __init__(self, options: dict[str, Any]) -> None:
         super().__init__()
-        for name, tensor in buffers.items():
-            check_type(name, tensor, Tensor | None)
-            self.register_buffer(name, tensor)
-        for name, value in options.items():
-            setattr(self, name, value)
-        self._buffer_names = tuple(buffers)
-        self._option_names = tuple(options)
+        self._buffer_names = tuple(name for name in options if name in _BUFFERS)
+        self._option_names = tuple(name for name in options if name not in _BUFFERS)
+        for name in self._buffer_names:
+            check_type(name, options[name], Tensor | None)
+            self.register_buffer(name, options[name])
+        for name in self._option_names:
+            setattr(self, name, options[name])
 
     def _keywords(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._buffer_names + self._option_names}
@@ -57,9 +60,23 @@ class _Loss(torch.nn.Module):
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._option_names)
 
 
+def _keeps_arguments(declared: _Constructor) -> _Constructor:
+    """Gives a constructor its body, which keeps each argument under its name."""
+    _, *parameters = inspect.signature(declared).parameters.values()
+    defaults = {parameter.name: parameter.default for parameter in parameters}
+
+    @functools.wraps(declared)
+    def construct(self: _Loss, *arguments: Any, **keywords: Any) -> None:
+        declared(self, *arguments, **keywords)  # It raises for a call that does not fit.
+        _Loss.__init__(self, defaults | dict(zip(defaults, arguments, strict=False)) | keywords)
+
+    return cast(_Constructor, construct)
+
+
 class CrossEntropyLoss(_Loss):
     """`flashloss.cross_entropy` as a module."""
 
+    @_keeps_arguments
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -74,20 +91,7 @@ class CrossEntropyLoss(_Loss):
         z_loss: float = 0.0,
         inplace_backward: bool = False,
         return_stats: bool = False,
-    ) -> None:
-        super().__init__(
-            {"weight": weight},
-            ignore_index=ignore_index,
-            reduction=reduction,
-            label_smoothing=label_smoothing,
-            dim=dim,
-            logit_scale=logit_scale,
-            softcap=softcap,
-            temperature=temperature,
-            z_loss=z_loss,
-            inplace_backward=inplace_backward,
-            return_stats=return_stats,
-        )
+    ) -> None: ...
 
     def forward(
         self,
@@ -98,7 +102,7 @@ class CrossEntropyLoss(_Loss):
         normalizer: Tensor | float | None = None,
         partial_lse: Tensor | None = None,
     ) -> Tensor | CrossEntropyStats:
-        return _functional.cross_entropy(
+        return class_losses.cross_entropy(
             input,
             target,
             sample_weight=sample_weight,
@@ -115,6 +119,7 @@ class LinearCrossEntropyLoss(_Loss):
     `weight` holds class weights.
     """
 
+    @_keeps_arguments
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -130,29 +135,12 @@ class LinearCrossEntropyLoss(_Loss):
         temperature: Tensor | float = 1.0,
         z_loss: float = 0.0,
         return_stats: bool = False,
-    ) -> None:
-        super().__init__(
-            {"weight": weight},
-            chunk_size=chunk_size,
-            logits_dtype=logits_dtype,
-            max_saved_bytes=max_saved_bytes,
-            ignore_index=ignore_index,
-            reduction=reduction,
-            label_smoothing=label_smoothing,
-            logit_scale=logit_scale,
-            softcap=softcap,
-            temperature=temperature,
-            z_loss=z_loss,
-            return_stats=return_stats,
-        )
+    ) -> None: ...
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Gives a module that an earlier release pickled the defaults of the options it lacks."""
-        super().__setstate__(state)
         default = LinearCrossEntropyLoss()
-        for name in default._option_names:
-            if name not in self._option_names:
-                setattr(self, name, getattr(default, name))
+        super().__setstate__(vars(default) | state)
         self._option_names = default._option_names
 
     def forward(
@@ -165,7 +153,7 @@ class LinearCrossEntropyLoss(_Loss):
         sample_weight: Tensor | None = None,
         normalizer: Tensor | float | None = None,
     ) -> Tensor | CrossEntropyStats:
-        return _functional.linear_cross_entropy(
+        return class_losses.linear_cross_entropy(
             input,
             linear_weight,
             target,
@@ -179,6 +167,7 @@ class LinearCrossEntropyLoss(_Loss):
 class LogProbs(_Loss):
     """`flashloss.log_probs` as a module."""
 
+    @_keeps_arguments
     def __init__(
         self,
         *,
@@ -186,18 +175,16 @@ class LogProbs(_Loss):
         logit_scale: Tensor | float = 1.0,
         softcap: float | None = None,
         temperature: Tensor | float = 1.0,
-    ) -> None:
-        super().__init__(
-            {}, dim=dim, logit_scale=logit_scale, softcap=softcap, temperature=temperature
-        )
+    ) -> None: ...
 
     def forward(self, input: Tensor, index: Tensor) -> Tensor:
-        return _log_probs.log_probs(input, index, **self._keywords())
+        return log_probs.log_probs(input, index, **self._keywords())
 
 
 class LinearLogProbs(_Loss):
     """`flashloss.linear_log_probs` as a module. The head's parameters are passed to `forward`."""
 
+    @_keeps_arguments
     def __init__(
         self,
         *,
@@ -207,16 +194,7 @@ class LinearLogProbs(_Loss):
         logit_scale: Tensor | float = 1.0,
         softcap: float | None = None,
         temperature: Tensor | float = 1.0,
-    ) -> None:
-        super().__init__(
-            {},
-            chunk_size=chunk_size,
-            logits_dtype=logits_dtype,
-            max_saved_bytes=max_saved_bytes,
-            logit_scale=logit_scale,
-            softcap=softcap,
-            temperature=temperature,
-        )
+    ) -> None: ...
 
     def forward(
         self,
@@ -226,7 +204,7 @@ class LinearLogProbs(_Loss):
         *,
         linear_bias: Tensor | None = None,
     ) -> Tensor:
-        return _log_probs.linear_log_probs(
+        return log_probs.linear_log_probs(
             input, linear_weight, index, linear_bias=linear_bias, **self._keywords()
         )
 
@@ -234,6 +212,7 @@ class LinearLogProbs(_Loss):
 class DistillationLoss(_Loss):
     """`flashloss.distillation_loss` as a module."""
 
+    @_keeps_arguments
     def __init__(
         self,
         *,
@@ -248,21 +227,7 @@ class DistillationLoss(_Loss):
         target_weight: float = 0.0,
         ignore_index: int | None = -100,
         return_stats: bool = False,
-    ) -> None:
-        super().__init__(
-            {},
-            dim=dim,
-            beta=beta,
-            temperature=temperature,
-            reduction=reduction,
-            logit_scale=logit_scale,
-            softcap=softcap,
-            teacher_logit_scale=teacher_logit_scale,
-            teacher_softcap=teacher_softcap,
-            target_weight=target_weight,
-            ignore_index=ignore_index,
-            return_stats=return_stats,
-        )
+    ) -> None: ...
 
     def forward(
         self,
@@ -274,7 +239,7 @@ class DistillationLoss(_Loss):
         sample_weight: Tensor | None = None,
         normalizer: Tensor | float | None = None,
     ) -> Tensor | DistillationStats:
-        return _distillation.distillation_loss(
+        return distillation.distillation_loss(
             input,
             teacher,
             mask=mask,
@@ -288,6 +253,7 @@ class DistillationLoss(_Loss):
 class LinearDistillationLoss(_Loss):
     """`flashloss.linear_distillation_loss` as a module. Both heads are passed to `forward`."""
 
+    @_keeps_arguments
     def __init__(
         self,
         *,
@@ -303,22 +269,7 @@ class LinearDistillationLoss(_Loss):
         target_weight: float = 0.0,
         ignore_index: int | None = -100,
         return_stats: bool = False,
-    ) -> None:
-        super().__init__(
-            {},
-            chunk_size=chunk_size,
-            logits_dtype=logits_dtype,
-            beta=beta,
-            temperature=temperature,
-            reduction=reduction,
-            logit_scale=logit_scale,
-            softcap=softcap,
-            teacher_logit_scale=teacher_logit_scale,
-            teacher_softcap=teacher_softcap,
-            target_weight=target_weight,
-            ignore_index=ignore_index,
-            return_stats=return_stats,
-        )
+    ) -> None: ...
 
     def forward(
         self,
@@ -334,7 +285,7 @@ class LinearDistillationLoss(_Loss):
         sample_weight: Tensor | None = None,
         normalizer: Tensor | float | None = None,
     ) -> Tensor | DistillationStats:
-        return _distillation.linear_distillation_loss(
+        return distillation.linear_distillation_loss(
             input,
             linear_weight,
             teacher_input,
@@ -352,105 +303,107 @@ class LinearDistillationLoss(_Loss):
 class NLLLoss(_Loss):
     """`flashloss.nll_loss` as a module."""
 
+    @_keeps_arguments
     def __init__(
         self, weight: Tensor | None = None, ignore_index: int | None = -100, reduction: str = "mean"
-    ) -> None:
-        super().__init__({"weight": weight}, ignore_index=ignore_index, reduction=reduction)
+    ) -> None: ...
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return _functional.nll_loss(input, target, **self._keywords())
+        return class_losses.nll_loss(input, target, **self._keywords())
 
 
 class BCELoss(_Loss):
     """`flashloss.binary_cross_entropy` as a module."""
 
-    def __init__(self, weight: Tensor | None = None, reduction: str = "mean") -> None:
-        super().__init__({"weight": weight}, reduction=reduction)
+    @_keeps_arguments
+    def __init__(self, weight: Tensor | None = None, reduction: str = "mean") -> None: ...
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return _pointwise.binary_cross_entropy(input, target, **self._keywords())
+        return pointwise.binary_cross_entropy(input, target, **self._keywords())
 
 
 class BCEWithLogitsLoss(_Loss):
     """`flashloss.binary_cross_entropy_with_logits` as a module."""
 
+    @_keeps_arguments
     def __init__(
         self,
         weight: Tensor | None = None,
         reduction: str = "mean",
         pos_weight: Tensor | None = None,
-    ) -> None:
-        super().__init__({"weight": weight, "pos_weight": pos_weight}, reduction=reduction)
+    ) -> None: ...
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return _pointwise.binary_cross_entropy_with_logits(input, target, **self._keywords())
+        return pointwise.binary_cross_entropy_with_logits(input, target, **self._keywords())
 
 
 class SoftMarginLoss(_Loss):
     """`flashloss.soft_margin_loss` as a module."""
 
-    def __init__(self, reduction: str = "mean") -> None:
-        super().__init__({}, reduction=reduction)
+    @_keeps_arguments
+    def __init__(self, reduction: str = "mean") -> None: ...
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return _pointwise.soft_margin_loss(input, target, **self._keywords())
+        return pointwise.soft_margin_loss(input, target, **self._keywords())
 
 
 class MSELoss(_Loss):
     """`flashloss.mse_loss` as a module."""
 
-    def __init__(self, reduction: str = "mean") -> None:
-        super().__init__({}, reduction=reduction)
+    @_keeps_arguments
+    def __init__(self, reduction: str = "mean") -> None: ...
 
     def forward(self, input: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
-        return _pointwise.mse_loss(input, target, weight=weight, **self._keywords())
+        return pointwise.mse_loss(input, target, weight=weight, **self._keywords())
 
 
 class L1Loss(_Loss):
     """`flashloss.l1_loss` as a module."""
 
-    def __init__(self, reduction: str = "mean") -> None:
-        super().__init__({}, reduction=reduction)
+    @_keeps_arguments
+    def __init__(self, reduction: str = "mean") -> None: ...
 
     def forward(self, input: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
-        return _pointwise.l1_loss(input, target, weight=weight, **self._keywords())
+        return pointwise.l1_loss(input, target, weight=weight, **self._keywords())
 
 
 class SmoothL1Loss(_Loss):
     """`flashloss.smooth_l1_loss` as a module."""
 
-    def __init__(self, reduction: str = "mean", beta: float = 1.0) -> None:
-        super().__init__({}, reduction=reduction, beta=beta)
+    @_keeps_arguments
+    def __init__(self, reduction: str = "mean", beta: float = 1.0) -> None: ...
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return _pointwise.smooth_l1_loss(input, target, **self._keywords())
+        return pointwise.smooth_l1_loss(input, target, **self._keywords())
 
 
 class HuberLoss(_Loss):
     """`flashloss.huber_loss` as a module."""
 
-    def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
-        super().__init__({}, reduction=reduction, delta=delta)
+    @_keeps_arguments
+    def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None: ...
 
     def forward(self, input: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
-        return _pointwise.huber_loss(input, target, weight=weight, **self._keywords())
+        return pointwise.huber_loss(input, target, weight=weight, **self._keywords())
 
 
 class KLDivLoss(_Loss):
     """`flashloss.kl_div` as a module."""
 
-    def __init__(self, reduction: str = "mean", log_target: bool = False) -> None:
-        super().__init__({}, reduction=reduction, log_target=log_target)
+    @_keeps_arguments
+    def __init__(self, reduction: str = "mean", log_target: bool = False) -> None: ...
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return _pointwise.kl_div(input, target, **self._keywords())
+        return pointwise.kl_div(input, target, **self._keywords())
 
 
 class SigmoidFocalLoss(_Loss):
     """`flashloss.sigmoid_focal_loss` as a module."""
 
-    def __init__(self, alpha: float = 0.25, gamma: float = 2.0, reduction: str = "none") -> None:
-        super().__init__({}, alpha=alpha, gamma=gamma, reduction=reduction)
+    @_keeps_arguments
+    def __init__(
+        self, alpha: float = 0.25, gamma: float = 2.0, reduction: str = "none"
+    ) -> None: ...
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return _pointwise.sigmoid_focal_loss(input, target, **self._keywords())
+        return pointwise.sigmoid_focal_loss(input, target, **self._keywords())

@@ -20,6 +20,13 @@ def constant_number(name: str, value: Any) -> Any:
     return value
 
 
+def constants(**options: Any) -> dict[str, Any]:
+    for name, value in options.items():
+        if isinstance(value, Tensor):
+            constant_number(name, value)
+    return options
+
+
 def _learned(name: str, value: Tensor, input: Tensor) -> Tensor:
     if value.numel() != 1:
         raise ValueError(
@@ -60,25 +67,4 @@ def sample_options(
         "reduction": reduction,
         "sample_weight": sample_weight,
         "normalizer": normalizer,
-    }
-
-
-def operator_options(
-    input: Tensor,
-    ignore_index: int | None,
-    reduction: str,
-    label_smoothing: float,
-    logit_scale: Tensor | float,
-    softcap: float | None,
-    temperature: Tensor | float,
-    z_loss: float,
-    sample_weight: Tensor | None,
-    normalizer: Tensor | float | None,
-) -> dict[str, Any]:
-    """The keywords that every operator of cross entropy takes."""
-    return {
-        "label_smoothing": constant_number("label_smoothing", label_smoothing),
-        "z_loss": constant_number("z_loss", z_loss),
-        **sample_options(input, ignore_index, reduction, sample_weight, normalizer),
-        **scaling_options(input, logit_scale, softcap, temperature),
     }

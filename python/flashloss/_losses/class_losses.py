@@ -1,89 +1,15 @@
-"""The losses as functions. Checks, autograd and arithmetic are all in `torch.ops.flashloss`."""
-
-from typing import Literal, NamedTuple, TypedDict, overload
+"""Cross entropy, of logits or of a head, and the negative log-likelihood."""
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
-from .._runtime import library as _library  # noqa: F401  (registers the operators)
-from .arguments import index_to_ignore, operator_options, sample_options
+from .._runtime.library import ops
+from .arguments import constants, index_to_ignore, sample_options, scaling_options
 from .errors import explain_failure, require_tensors
-
-_ops = torch.ops.flashloss
-
-
-class CrossEntropyStats(NamedTuple):
-    """The loss, and four values for each sample. All but `argmax` are differentiable.
-
-    The four describe the logits after scale, softcap and temperature, and no weight or smoothing
-    changes them. For an ignored sample they are 0, and `argmax` is -1.
-    """
-
-    loss: Tensor
-    logprob: Tensor
-    """The log-probability of the target."""
-    lse: Tensor
-    """The log-sum-exp of the logits."""
-    entropy: Tensor
-    argmax: Tensor
+from .results import CrossEntropyStats, may_return_stats
 
 
-class LossOptions(TypedDict, total=False):
-    """The keywords of every form of cross entropy, named once for the overloads."""
-
-    ignore_index: int | None
-    reduction: str
-    label_smoothing: float
-    logit_scale: Tensor | float
-    softcap: float | None
-    temperature: Tensor | float
-    z_loss: float
-    sample_weight: Tensor | None
-    normalizer: Tensor | float | None
-
-
-class CrossEntropyOptions(LossOptions, total=False):
-    dim: int | None
-    partial_lse: Tensor | None
-    inplace_backward: bool
-
-
-class LinearOptions(LossOptions, total=False):
-    linear_bias: Tensor | None
-    chunk_size: int | None
-    logits_dtype: torch.dtype | None
-    max_saved_bytes: int | None
-    weight: Tensor | None
-
-
-@overload
-def cross_entropy(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = ...,
-    *,
-    return_stats: Literal[False] = ...,
-    **options: Unpack[CrossEntropyOptions],
-) -> Tensor: ...
-@overload
-def cross_entropy(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = ...,
-    *,
-    return_stats: Literal[True],
-    **options: Unpack[CrossEntropyOptions],
-) -> CrossEntropyStats: ...
-@overload
-def cross_entropy(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = ...,
-    *,
-    return_stats: bool,
-    **options: Unpack[CrossEntropyOptions],
-) -> Tensor | CrossEntropyStats: ...
+@may_return_stats
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -126,23 +52,14 @@ def cross_entropy(
     """
     require_tensors(input=input, target=target)
     try:
-        operator = _ops.cross_entropy_with_stats if return_stats else _ops.cross_entropy
+        operator = ops.cross_entropy_with_stats if return_stats else ops.cross_entropy
         result = operator.default(
             input,
             target,
             weight,
-            **operator_options(
-                input,
-                ignore_index,
-                reduction,
-                label_smoothing,
-                logit_scale,
-                softcap,
-                temperature,
-                z_loss,
-                sample_weight,
-                normalizer,
-            ),
+            **constants(label_smoothing=label_smoothing, z_loss=z_loss),
+            **sample_options(input, ignore_index, reduction, sample_weight, normalizer),
+            **scaling_options(input, logit_scale, softcap, temperature),
             dim=dim,
             partial_lse=partial_lse,
             inplace_backward=inplace_backward,
@@ -153,33 +70,7 @@ def cross_entropy(
         raise
 
 
-@overload
-def linear_cross_entropy(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    *,
-    return_stats: Literal[False] = ...,
-    **options: Unpack[LinearOptions],
-) -> Tensor: ...
-@overload
-def linear_cross_entropy(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    *,
-    return_stats: Literal[True],
-    **options: Unpack[LinearOptions],
-) -> CrossEntropyStats: ...
-@overload
-def linear_cross_entropy(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    *,
-    return_stats: bool,
-    **options: Unpack[LinearOptions],
-) -> Tensor | CrossEntropyStats: ...
+@may_return_stats
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -218,9 +109,7 @@ def linear_cross_entropy(
     """
     require_tensors(input=input, linear_weight=linear_weight, target=target)
     try:
-        operator = (
-            _ops.linear_cross_entropy_with_stats if return_stats else _ops.linear_cross_entropy
-        )
+        operator = ops.linear_cross_entropy_with_stats if return_stats else ops.linear_cross_entropy
         result = operator.default(
             input,
             linear_weight,
@@ -230,18 +119,9 @@ def linear_cross_entropy(
             logits_dtype=logits_dtype,
             max_saved_bytes=max_saved_bytes,
             weight=weight,
-            **operator_options(
-                input,
-                ignore_index,
-                reduction,
-                label_smoothing,
-                logit_scale,
-                softcap,
-                temperature,
-                z_loss,
-                sample_weight,
-                normalizer,
-            ),
+            **constants(label_smoothing=label_smoothing, z_loss=z_loss),
+            **sample_options(input, ignore_index, reduction, sample_weight, normalizer),
+            **scaling_options(input, logit_scale, softcap, temperature),
         )
         return CrossEntropyStats(*result) if return_stats else result
     except Exception:
@@ -259,9 +139,7 @@ def nll_loss(
     """`F.nll_loss`, in float32 for 16-bit input. Targets may be int64, int32 or uint8."""
     require_tensors(input=input, target=target)
     try:
-        return _ops.nll_loss.default(
-            input, target, weight, index_to_ignore(ignore_index), reduction
-        )
+        return ops.nll_loss.default(input, target, weight, index_to_ignore(ignore_index), reduction)
     except Exception:
         explain_failure(nll_loss, locals())
         raise
@@ -279,6 +157,6 @@ def cross_entropy_like_stock(
 ) -> Tensor:
     """`cross_entropy` over the last dimension, for a switch: it holds no more than stock does."""
     options = sample_options(logits, ignore_index, reduction, None, normalizer)
-    return _ops._cross_entropy_holding_gradient.default(
+    return ops._cross_entropy_holding_gradient.default(
         logits, target, weight, dim=-1, label_smoothing=label_smoothing, **options
     )

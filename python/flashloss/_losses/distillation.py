@@ -1,81 +1,15 @@
 """The divergence of a student from a teacher, given as logits or as two heads."""
 
-from typing import Any, Literal, NamedTuple, TypedDict, overload
-
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
-from .._runtime import library as _library  # noqa: F401  (registers the operators)
-from .arguments import constant_number, sample_options, scaling_options
+from .._runtime.library import ops
+from .arguments import constants, sample_options, scaling_options
 from .errors import explain_failure, require_tensors
-
-_ops = torch.ops.flashloss
-
-
-class DistillationStats(NamedTuple):
-    """The loss, and two differentiable values for each sample, which are 0 where it is masked."""
-
-    loss: Tensor
-    divergence: Tensor
-    """Without the sample's weight, and without the hard-label term."""
-    entropy: Tensor
-    """The student's, after scale, softcap and temperature."""
+from .results import DistillationStats, may_return_stats
 
 
-class DistillationOptions(TypedDict, total=False):
-    """The keywords of both functions, named once for the overloads."""
-
-    beta: float
-    temperature: Tensor | float
-    mask: Tensor | None
-    reduction: str
-    logit_scale: Tensor | float
-    softcap: float | None
-    teacher_logit_scale: float
-    teacher_softcap: float | None
-    target: Tensor | None
-    target_weight: float
-    ignore_index: int | None
-    sample_weight: Tensor | None
-    normalizer: Tensor | float | None
-
-
-class LogitsOptions(DistillationOptions, total=False):
-    dim: int
-
-
-class TwoHeadsOptions(DistillationOptions, total=False):
-    linear_bias: Tensor | None
-    teacher_bias: Tensor | None
-    chunk_size: int | None
-    logits_dtype: torch.dtype | None
-
-
-def _constants(**options: float | None) -> dict[str, Any]:
-    return {name: constant_number(name, value) for name, value in options.items()}
-
-
-@overload
-def distillation_loss(
-    input: Tensor,
-    teacher: Tensor,
-    *,
-    return_stats: Literal[True],
-    **options: Unpack[LogitsOptions],
-) -> DistillationStats: ...
-@overload
-def distillation_loss(
-    input: Tensor,
-    teacher: Tensor,
-    *,
-    return_stats: Literal[False] = ...,
-    **options: Unpack[LogitsOptions],
-) -> Tensor: ...
-@overload
-def distillation_loss(
-    input: Tensor, teacher: Tensor, *, return_stats: bool, **options: Unpack[LogitsOptions]
-) -> Tensor | DistillationStats: ...
+@may_return_stats
 def distillation_loss(
     input: Tensor,
     teacher: Tensor,
@@ -119,15 +53,15 @@ def distillation_loss(
     """
     require_tensors(input=input, teacher=teacher)
     try:
-        operator = _ops.distillation_loss_with_stats if return_stats else _ops.distillation_loss
+        operator = ops.distillation_loss_with_stats if return_stats else ops.distillation_loss
         result = operator.default(
             input,
             teacher,
             dim=dim,
             mask=mask,
             target=target,
-            **_constants(beta=beta, target_weight=target_weight),
-            **_constants(teacher_logit_scale=teacher_logit_scale, teacher_softcap=teacher_softcap),
+            **constants(beta=beta, target_weight=target_weight),
+            **constants(teacher_logit_scale=teacher_logit_scale, teacher_softcap=teacher_softcap),
             **scaling_options(input, logit_scale, softcap, temperature),
             **sample_options(input, ignore_index, reduction, sample_weight, normalizer),
         )
@@ -137,36 +71,7 @@ def distillation_loss(
         raise
 
 
-@overload
-def linear_distillation_loss(
-    input: Tensor,
-    linear_weight: Tensor,
-    teacher_input: Tensor,
-    teacher_weight: Tensor,
-    *,
-    return_stats: Literal[True],
-    **options: Unpack[TwoHeadsOptions],
-) -> DistillationStats: ...
-@overload
-def linear_distillation_loss(
-    input: Tensor,
-    linear_weight: Tensor,
-    teacher_input: Tensor,
-    teacher_weight: Tensor,
-    *,
-    return_stats: Literal[False] = ...,
-    **options: Unpack[TwoHeadsOptions],
-) -> Tensor: ...
-@overload
-def linear_distillation_loss(
-    input: Tensor,
-    linear_weight: Tensor,
-    teacher_input: Tensor,
-    teacher_weight: Tensor,
-    *,
-    return_stats: bool,
-    **options: Unpack[TwoHeadsOptions],
-) -> Tensor | DistillationStats: ...
+@may_return_stats
 def linear_distillation_loss(
     input: Tensor,
     linear_weight: Tensor,
@@ -213,9 +118,9 @@ def linear_distillation_loss(
     )
     try:
         operator = (
-            _ops.linear_distillation_loss_with_stats
+            ops.linear_distillation_loss_with_stats
             if return_stats
-            else _ops.linear_distillation_loss
+            else ops.linear_distillation_loss
         )
         result = operator.default(
             input,
@@ -228,8 +133,8 @@ def linear_distillation_loss(
             logits_dtype=logits_dtype,
             mask=mask,
             target=target,
-            **_constants(beta=beta, target_weight=target_weight),
-            **_constants(teacher_logit_scale=teacher_logit_scale, teacher_softcap=teacher_softcap),
+            **constants(beta=beta, target_weight=target_weight),
+            **constants(teacher_logit_scale=teacher_logit_scale, teacher_softcap=teacher_softcap),
             **scaling_options(input, logit_scale, softcap, temperature),
             **sample_options(input, ignore_index, reduction, sample_weight, normalizer),
         )

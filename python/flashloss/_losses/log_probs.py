@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._runtime import library as _library  # noqa: F401  (registers the operators)
+from .._runtime.library import ops
 from .arguments import scaling_options
 from .errors import explain_failure, require_tensors
 
@@ -31,7 +31,7 @@ def log_probs(
     require_tensors(input=input, index=index)
     try:
         scaling = scaling_options(input, logit_scale, softcap, temperature)
-        return torch.ops.flashloss.log_probs.default(input, index, dim=dim, **scaling)
+        return ops.log_probs.default(input, index, dim=dim, **scaling)
     except Exception:
         explain_failure(log_probs, locals())
         raise
@@ -57,7 +57,7 @@ def linear_log_probs(
     """
     require_tensors(input=input, linear_weight=linear_weight, index=index)
     try:
-        return torch.ops.flashloss.linear_log_probs.default(
+        return ops.linear_log_probs.default(
             input,
             linear_weight,
             index,

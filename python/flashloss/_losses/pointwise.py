@@ -5,11 +5,9 @@ import warnings
 import torch
 from torch import Tensor
 
-from .._runtime import library as _library  # noqa: F401  (registers the operators)
+from .._runtime.library import ops
 from .arguments import constant_number
 from .errors import explain_failure, require_tensors
-
-_ops = torch.ops.flashloss
 
 
 def _check_regression(input: Tensor, target: Tensor) -> None:
@@ -31,7 +29,7 @@ def binary_cross_entropy(
     """`F.binary_cross_entropy`, in float32 for 16-bit input. Labels may be integers or bools."""
     require_tensors(input=input, target=target)
     try:
-        return _ops.binary_cross_entropy.default(input, target, weight, reduction)
+        return ops.binary_cross_entropy.default(input, target, weight, reduction)
     except Exception:
         explain_failure(binary_cross_entropy, locals())
         raise
@@ -50,7 +48,7 @@ def binary_cross_entropy_with_logits(
     """
     require_tensors(input=input, target=target)
     try:
-        return _ops.binary_cross_entropy_with_logits.default(
+        return ops.binary_cross_entropy_with_logits.default(
             input, target, weight, reduction, pos_weight
         )
     except Exception:
@@ -62,7 +60,7 @@ def soft_margin_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> 
     """`F.soft_margin_loss`, in float32 for 16-bit input. Labels may be integers."""
     require_tensors(input=input, target=target)
     try:
-        return _ops.soft_margin_loss.default(input, target, reduction)
+        return ops.soft_margin_loss.default(input, target, reduction)
     except Exception:
         explain_failure(soft_margin_loss, locals())
         raise
@@ -74,7 +72,7 @@ def mse_loss(
     """`F.mse_loss`, in float32 for 16-bit input. With a `weight`, "mean" divides by its sum."""
     _check_regression(input, target)
     try:
-        return _ops.mse_loss.default(input, target, reduction, weight)
+        return ops.mse_loss.default(input, target, reduction, weight)
     except Exception:
         explain_failure(mse_loss, locals())
         raise
@@ -86,7 +84,7 @@ def l1_loss(
     """`F.l1_loss`, in float32 for 16-bit input. With a `weight`, "mean" divides by its sum."""
     _check_regression(input, target)
     try:
-        return _ops.l1_loss.default(input, target, reduction, weight)
+        return ops.l1_loss.default(input, target, reduction, weight)
     except Exception:
         explain_failure(l1_loss, locals())
         raise
@@ -98,7 +96,7 @@ def smooth_l1_loss(
     """`F.smooth_l1_loss`, in float32 for 16-bit input."""
     _check_regression(input, target)
     try:
-        return _ops.smooth_l1_loss.default(input, target, reduction, constant_number("beta", beta))
+        return ops.smooth_l1_loss.default(input, target, reduction, constant_number("beta", beta))
     except Exception:
         explain_failure(smooth_l1_loss, locals())
         raise
@@ -115,7 +113,7 @@ def huber_loss(
     _check_regression(input, target)
     try:
         delta = constant_number("delta", delta)
-        return _ops.huber_loss.default(input, target, reduction, delta, weight)
+        return ops.huber_loss.default(input, target, reduction, delta, weight)
     except Exception:
         explain_failure(huber_loss, locals())
         raise
@@ -134,7 +132,7 @@ def kl_div(
     """
     require_tensors(input=input, target=target)
     try:
-        return _ops.kl_div.default(input, target, reduction, log_target)
+        return ops.kl_div.default(input, target, reduction, log_target)
     except Exception:
         explain_failure(kl_div, locals())
         raise
@@ -153,7 +151,7 @@ def sigmoid_focal_loss(
     require_tensors(input=input, target=target)
     try:
         alpha, gamma = constant_number("alpha", alpha), constant_number("gamma", gamma)
-        return _ops.sigmoid_focal_loss.default(input, target, alpha, gamma, reduction)
+        return ops.sigmoid_focal_loss.default(input, target, alpha, gamma, reduction)
     except Exception:
         explain_failure(sigmoid_focal_loss, locals())
         raise

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from .._runtime import library as _library  # noqa: F401  (registers the operators)
+from .._runtime.library import ops
 from .._torch.compiler import uncompiled
 from .torch_head import override_torch_head
 
@@ -25,7 +25,7 @@ def enable(device: str | torch.device = "cuda") -> None:
 
     A call that we cannot serve goes to PyTorch's kernel, and `stats` gives the reason.
     """
-    torch.ops.flashloss._set_enabled(_device_type(device), True)
+    ops._set_enabled(_device_type(device), True)
     override_torch_head()
 
 
@@ -33,13 +33,13 @@ def enable(device: str | torch.device = "cuda") -> None:
 def disable(device: str | torch.device | None = None) -> None:
     """Turns the override off for one type of device, or for all."""
     for device_type in _DEVICE_TYPES if device is None else [_device_type(device)]:
-        torch.ops.flashloss._set_enabled(device_type, False)
+        ops._set_enabled(device_type, False)
 
 
 @uncompiled
 def is_enabled(device: str | torch.device = "cuda") -> bool:
     """Tells whether the override is on for this type of device."""
-    return torch.ops.flashloss._is_enabled(_device_type(device))
+    return ops._is_enabled(_device_type(device))
 
 
 @contextmanager

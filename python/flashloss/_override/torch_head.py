@@ -107,21 +107,9 @@ def _autocasts(input: Tensor, options: Any) -> bool:
 
 
 def _serve(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    ignore_index: int | None = None,
-    options: Any = None,
-    **keywords: Any,
+    input: Tensor, linear_weight: Tensor, target: Tensor, options: Any, **keywords: Any
 ) -> Tensor:
-    autocasts = _autocasts(input, options)
+    autocasts, chunk_size = _autocasts(input, options), options and options.batch_chunk_size
     with torch.autocast(input.device.type, enabled=autocasts):
-        loss = linear_cross_entropy(
-            input,
-            linear_weight,
-            target,
-            ignore_index=-100 if ignore_index is None else ignore_index,
-            chunk_size=options and options.batch_chunk_size,
-            **keywords,
-        )
+        loss = linear_cross_entropy(input, linear_weight, target, chunk_size=chunk_size, **keywords)
     return loss if autocasts else loss.to(input.dtype)

@@ -8,9 +8,7 @@ import functools
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-import torch
-
-from . import library as _library  # noqa: F401  (registers the operators)
+from .library import ops
 
 Layout = Literal["contiguous", "transposed", "strided"]
 
@@ -33,7 +31,7 @@ def stretches(
     """In rising order. It looks at odd counts, since short rows of whole packs are a case apart."""
 
     def describe(classes: int) -> str:
-        return torch.ops.flashloss._describe_row_kernel(
+        return ops._describe_row_kernel(
             classes, element_bytes, layout == "contiguous", layout == "transposed", has_clusters
         )
 

@@ -1,4 +1,4 @@
-"""Importing this module loads the native libraries, which register `torch.ops.flashloss`."""
+"""Importing this module loads the native libraries, which register the operators in `ops`."""
 
 import functools
 import hashlib
@@ -58,6 +58,7 @@ def _load() -> BuildInfo:
 
 
 _BUILD_INFO = _load()
+ops = torch.ops.flashloss
 
 # Mapped now and read later, so that it is the loaded file even if a rebuild has replaced it since.
 with (_FOLDER / "libflashloss_cpu.so").open("rb") as _file:

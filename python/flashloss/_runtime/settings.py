@@ -3,12 +3,10 @@
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-import torch
-
 from _flashloss_autoload import read_byte_count, read_switch
 
 from .._torch.compiler import uncompiled
-from . import library as _library  # noqa: F401  (registers the operators)
+from .library import ops
 
 _SWITCHES = ("one_pass_gradient", "check_targets", "skip_ignored_tokens", "compiled_code")
 _BYTE_COUNTS = ("max_saved_bytes",)
@@ -20,7 +18,7 @@ _kept_here = {"compiled_code": 1}
 
 @uncompiled
 def read_setting(name: str) -> Any:
-    value = _kept_here[name] if name in _kept_here else torch.ops.flashloss._get_setting(name)
+    value = _kept_here[name] if name in _kept_here else ops._get_setting(name)
     if name in _SWITCHES:
         return bool(value)
     return None if value == _UNSET else value
@@ -32,7 +30,7 @@ def _write_setting(name: str, value: int | None) -> None:
     if name in _kept_here:
         _kept_here[name] = number
     else:
-        torch.ops.flashloss._set_setting(name, number)
+        ops._set_setting(name, number)
 
 
 def settings() -> dict[str, Any]:

@@ -8,10 +8,8 @@ import warnings
 from collections import Counter
 from typing import Literal, TypedDict, get_args
 
-import torch
-
 from .._torch.compiler import runs_while_tracing, uncompiled
-from . import library as _library  # noqa: F401  (registers the operators)
+from .library import ops
 
 Route = Literal["torch.compile", "fuse_head", "transformers", "trl", "linear_cross_entropy"]
 
@@ -46,7 +44,7 @@ def stats() -> dict[str, OperatorStats]:
     "transformers", "trl" and torch's own "linear_cross_entropy". For example
     `{"cross_entropy_loss": {"fused": 3, "fallbacks": {"tensor subclass": 1}}, ...}`.
     """
-    entries: dict[str, OperatorStats] = json.loads(torch.ops.flashloss._stats())
+    entries: dict[str, OperatorStats] = json.loads(ops._stats())
     for route, calls in _calls.items():
         fallbacks = {reason: count for reason, count in calls.copy().items() if reason is not None}
         entries[route] = {"fused": calls[None], "fallbacks": fallbacks}
@@ -56,6 +54,6 @@ def stats() -> dict[str, OperatorStats]:
 @uncompiled
 def reset_stats() -> None:
     """Sets every counter of `stats` to zero."""
-    torch.ops.flashloss._reset_stats()
+    ops._reset_stats()
     for calls in _calls.values():
         calls.clear()

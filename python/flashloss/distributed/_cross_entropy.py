@@ -1,41 +1,19 @@
 """Cross entropy of logits whose classes are split between ranks."""
 
-from typing import Any, Literal, overload
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from typing_extensions import Unpack
 
-from .._losses.arguments import operator_options
-from .._losses.class_losses import CrossEntropyStats, LossOptions
+from .._losses.arguments import constants, sample_options, scaling_options
 from .._losses.errors import explain_failure, require_tensors
+from .._losses.results import CrossEntropyStats, may_return_stats
 from . import _shards
 from ._shards import replicated, shared
 
 
-class _ShardOptions(LossOptions, _shards.ShardOptions, total=False):
-    weight: Tensor | None
-    dim: int | None
-    inplace_backward: bool
-
-
-@overload
-def cross_entropy(
-    shard: Tensor,
-    target: Tensor,
-    *,
-    return_stats: Literal[False] = ...,
-    **options: Unpack[_ShardOptions],
-) -> Tensor: ...
-@overload
-def cross_entropy(
-    shard: Tensor, target: Tensor, *, return_stats: Literal[True], **options: Unpack[_ShardOptions]
-) -> CrossEntropyStats: ...
-@overload
-def cross_entropy(
-    shard: Tensor, target: Tensor, *, return_stats: bool, **options: Unpack[_ShardOptions]
-) -> Tensor | CrossEntropyStats: ...
+@may_return_stats
 def cross_entropy(
     shard: Tensor,
     target: Tensor,
@@ -94,18 +72,14 @@ def cross_entropy(
         if target.is_floating_point():
             target = _shards.sharded("target", target, "the logits", shard)
         tensors = input, replicated("target", target), replicated("weight", weight)
-        options = operator_options(
-            input,
-            ignore_index,
-            reduction,
-            label_smoothing,
-            shared("logit_scale", logit_scale, group),
-            softcap,
-            shared("temperature", temperature, group),
-            z_loss,
-            replicated("sample_weight", sample_weight),
-            replicated("normalizer", normalizer),
-        ) | {
+        logit_scale = shared("logit_scale", logit_scale, group)
+        temperature = shared("temperature", temperature, group)
+        sample_weight = replicated("sample_weight", sample_weight)
+        normalizer = replicated("normalizer", normalizer)
+        options = constants(label_smoothing=label_smoothing, z_loss=z_loss)
+        options |= sample_options(input, ignore_index, reduction, sample_weight, normalizer)
+        options |= scaling_options(input, logit_scale, softcap, temperature)
+        options |= {
             "dim": dim,
             "first_class": vocab_start,
             "total_classes": total_classes,

@@ -1,50 +1,19 @@
 """A head whose classes are split between ranks, as in Megatron and torchtitan."""
 
-from typing import Any, Literal, overload
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from typing_extensions import Unpack
 
-from .._losses.arguments import operator_options
-from .._losses.class_losses import CrossEntropyStats, LinearOptions
+from .._losses.arguments import constants, sample_options, scaling_options
 from .._losses.errors import explain_failure, require_tensors
+from .._losses.results import CrossEntropyStats, may_return_stats
 from . import _shards
 from ._shards import replicated, shared
 
 
-class _HeadOptions(LinearOptions, _shards.ShardOptions, total=False):
-    pass
-
-
-@overload
-def linear_cross_entropy(
-    input: Tensor,
-    weight_shard: Tensor,
-    target: Tensor,
-    *,
-    return_stats: Literal[False] = ...,
-    **options: Unpack[_HeadOptions],
-) -> Tensor: ...
-@overload
-def linear_cross_entropy(
-    input: Tensor,
-    weight_shard: Tensor,
-    target: Tensor,
-    *,
-    return_stats: Literal[True],
-    **options: Unpack[_HeadOptions],
-) -> CrossEntropyStats: ...
-@overload
-def linear_cross_entropy(
-    input: Tensor,
-    weight_shard: Tensor,
-    target: Tensor,
-    *,
-    return_stats: bool,
-    **options: Unpack[_HeadOptions],
-) -> Tensor | CrossEntropyStats: ...
+@may_return_stats
 def linear_cross_entropy(
     input: Tensor,
     weight_shard: Tensor,
@@ -116,18 +85,13 @@ def linear_cross_entropy(
             rows, bias = _without_padding(rows, bias, end - start)
 
         hidden = shared("input", input, group)
-        options = operator_options(
-            hidden,
-            ignore_index,
-            reduction,
-            label_smoothing,
-            shared("logit_scale", logit_scale, group),
-            softcap,
-            shared("temperature", temperature, group),
-            z_loss,
-            replicated("sample_weight", sample_weight),
-            replicated("normalizer", normalizer),
-        )
+        logit_scale = shared("logit_scale", logit_scale, group)
+        temperature = shared("temperature", temperature, group)
+        sample_weight = replicated("sample_weight", sample_weight)
+        normalizer = replicated("normalizer", normalizer)
+        options = constants(label_smoothing=label_smoothing, z_loss=z_loss)
+        options |= sample_options(hidden, ignore_index, reduction, sample_weight, normalizer)
+        options |= scaling_options(hidden, logit_scale, softcap, temperature)
         target, weight = replicated("target", target), replicated("weight", weight)
         # Only for its check: the operator exchanges the rows' summaries itself.
         _shards.gather(hidden.new_empty(0, dtype=torch.float64), start, end, total_classes, group)

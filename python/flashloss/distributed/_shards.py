@@ -1,6 +1,6 @@
 """Where a rank's classes lie in the vocabulary, and how plain tensors and DTensors say so."""
 
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -8,12 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Group = dist.ProcessGroup | None
-
-
-class ShardOptions(TypedDict, total=False):
-    group: Group
-    vocab_start: int | None
-    total_classes: int | None
 
 
 def is_dtensor(value: object) -> bool:

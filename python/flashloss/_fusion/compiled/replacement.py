@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from ..._losses.class_losses import LossOptions, cross_entropy, linear_cross_entropy
+from ..._losses.class_losses import cross_entropy, linear_cross_entropy
 from ..._runtime.settings import read_setting
 from ..._torch.compiler import is_tracing
 from . import policy
@@ -53,7 +53,7 @@ def run_loss(
     if learned_scale is not None:
         factor = learned_scale.double()
         scale = logit_scale / factor if learned_scale_divides else logit_scale * factor
-    options: LossOptions = {
+    options: dict = {
         "ignore_index": ignore_index,
         "reduction": reduction,
         "label_smoothing": label_smoothing,

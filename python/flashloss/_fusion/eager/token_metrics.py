@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._losses.class_losses import CrossEntropyStats
+from ..._losses.results import CrossEntropyStats
 from ..._torch.compiler import runs_while_tracing
 
 
