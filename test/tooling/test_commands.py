@@ -23,6 +23,7 @@ from flashloss.bench.workloads.base import Contender
 from flashloss.bench.workloads.cross_entropy import CrossEntropy
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_language_model.py"
+OLD_RESULTS = sorted((Path(__file__).parents[1] / "programs" / "stored").glob("*/benchmark.json"))
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TINY = ["--device", DEVICE.type, "--shrink", "256"]
 CASES = {case.name: case for case in Catalog().cases()}
@@ -40,7 +41,7 @@ def results_with(seconds, baseline_seconds=1.0, device="a GPU"):
         name: Measurement(seconds=value, baseline_seconds=baseline_seconds)
         for name, value in seconds.items()
     }
-    case = CaseResult("losses", "CE 8 x 9 bf16", "floor", 1.1, measurements=measurements)
+    case = CaseResult("losses", "CE 8 x 9 bf16", "floor", measurements=measurements)
     return Results(device, 1, {}, {"ce-128k": replace(case, floor_seconds=baseline_seconds)})
 
 
@@ -88,7 +89,7 @@ def test_compiled_contender_is_right(tmp_path):
         ("forward-50k", 274),
     ],
 )
-def test_floors_are_those_that_the_targets_assume(name, floor_microseconds):
+def test_floors_count_the_bytes_that_must_move(name, floor_microseconds):
     bytes_per_microsecond = 3.006e6
     floor = CASES[name].workload.floor_bytes() / bytes_per_microsecond
     assert floor == pytest.approx(floor_microseconds, abs=1)
@@ -162,7 +163,7 @@ def test_sweep_runs_both_sides_of_a_threshold_within_its_cap(tmp_path, capsys):
     assert {"sweep-bf16-12x160", "sweep-bf16-12x161", "sweep-fp32-1x81"} <= set(cases)
     assert len(cases) == 12
     assert all(case.measurements[OURS].ratio for case in cases.values())
-    assert "of 12 shapes meet the target" in capsys.readouterr().out
+    assert "The median of 12 shapes is" in capsys.readouterr().out
 
 
 def test_sweep_of_log_softmax_runs_our_kernels_along_both_dimensions(tmp_path):
@@ -184,8 +185,7 @@ def test_merged_figures_keep_the_floor_of_their_own_run():
     merged = merge([first, second])
     ratios = {name: m.ratio for name, m in merged.cases["ce-128k"].measurements.items()}
     assert ratios == {"stock": 4.0, OURS: 1.05}
-    assert "1.10 MISSED" in tables.markdown(first)
-    assert "1.10 met" in tables.markdown(merged)
+    assert "| 4.00  | 1.050 " in tables.markdown(merged)
     with pytest.raises(ValueError, match="cannot merge"):
         merge([first, results_with({OURS: 1.0}, device="another GPU")])
 
@@ -199,6 +199,18 @@ def test_report_redraws_from_json(tmp_path):
     assert "1.07" in image.read_text()
     chart.draw(results, chart.HEADLINE_CASES, tmp_path / "again.svg")
     assert (tmp_path / "again.svg").read_bytes() == image.read_bytes()
+
+
+@pytest.mark.parametrize("path", OLD_RESULTS, ids=lambda path: path.parent.name)
+def test_an_old_file_loses_only_its_targets(path, tmp_path, capsys):
+    expected = json.loads(path.read_text())
+    for case in expected["cases"].values():
+        del case["target"], case["target_bytes"]
+    assert bench(["report", str(path), "--json", str(tmp_path / "new.json")]) == 0
+    assert json.loads((tmp_path / "new.json").read_text()) == expected
+    printed = capsys.readouterr().out
+    assert all(case["description"] in printed for case in expected["cases"].values())
+    assert "MISSED" not in printed
 
 
 def test_a_wrong_result_of_ours_fails_the_command(tmp_path):

@@ -1,4 +1,4 @@
-"""A case: a workload, how it is timed, and what it should reach."""
+"""A case: a workload, and how it is timed."""
 
 from dataclasses import dataclass
 
@@ -37,8 +37,6 @@ class Case:
     workload: Workload
     clock: KernelTime | WallTime | None = KernelTime()  # None: only check the result
     baseline: str = FLOOR  # times are divided by the memory floor, or by this contender's
-    target: float | str | None = None  # the highest good ratio, or the contender to match
-    target_bytes: int | str | None = None  # the highest good peak above the inputs, or a contender
     libraries: tuple[str, ...] = LIBRARIES
     device: str | None = None  # where it runs, if not on the device of the run
     tokens: int | None = None  # per step, where throughput is reported

@@ -13,6 +13,7 @@ import torch
 from .case import OURS, library_of
 
 _DISTRIBUTIONS = ("flashloss", "liger-kernel", "quack-kernels", "transformers", "trl")
+_RETIRED_FIELDS = ("target", "target_bytes")  # of a case, in the files of flashloss 0.1.0
 
 
 @dataclass
@@ -39,8 +40,6 @@ class CaseResult:
     group: str
     description: str
     baseline: str
-    target: float | str | None = None
-    target_bytes: int | str | None = None
     tokens: int | None = None
     floor_seconds: float | None = None
     measurements: dict[str, Measurement] = field(default_factory=dict)
@@ -93,6 +92,7 @@ def _read(kind: Any, value: Any, place: str) -> Any:
     """Makes a value of the annotation `kind` from the JSON at `place`."""
     origin, parts = get_origin(kind), get_args(kind)
     if is_dataclass(kind) and isinstance(value, dict):
+        value = {name: each for name, each in value.items() if name not in _RETIRED_FIELDS}
         known = {each.name: each for each in fields(kind)}
         for name in value.keys() - known.keys():
             raise ValueError(f"{place}/{name} is not one of {', '.join(known)}")

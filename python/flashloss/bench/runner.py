@@ -75,8 +75,6 @@ def run_case(
         case.group,
         case.workload.describe(),
         case.baseline,
-        case.target,
-        case.target_bytes,
         case.tokens,
         measurements={entry.contender.name: entry.measurement for entry in entries},
     )

@@ -14,7 +14,6 @@ CLASS_COUNTS = (2, 3, 10, 19, 64, 255, 1000, 4099, 32000, 50257, 128256, 262144,
 ROW_COUNTS = (1, 16, 256, 4096, 2**16, 2**22)
 # Row sizes in bytes after which the CUDA kernel changes.
 THRESHOLDS = tuple(4 * (first - 1) for first in first_of_each_kernel(4).values() if first > 1)
-_SLOWEST_GOOD_RATIO = 1.05
 
 
 def sweep_cases(
@@ -49,6 +48,5 @@ def sweep_cases(
                         workload,
                         clock,
                         baseline="stock",
-                        target=_SLOWEST_GOOD_RATIO,
                         libraries=("stock", OURS),
                     )

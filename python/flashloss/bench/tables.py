@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from statistics import median
 
 from .case import FLOOR, LIBRARIES, OURS, library_of
 from .results import CaseResult, Measurement, Results
@@ -42,7 +43,7 @@ def printable(text: str) -> str:
 def markdown(results: Results, kernels: bool = False) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     shrunk = f" Shapes are shrunk {results.shrink} times." if results.shrink != 1 else ""
-    parts = [f"{results.device}; {versions}. Targets are for an H100 at full size.{shrunk}"]
+    parts = [f"{results.device}; {versions}.{shrunk}"]
     special = {"model": _throughput, "accuracy": _accuracy, "sweep": _sweep}
     for group, title in _TITLES.items():
         if cases := {name: c for name, c in results.cases.items() if c.group == group}:
@@ -86,16 +87,10 @@ def _ratios(cases: Cases) -> str:
     rows = []
     for name, case in cases.items():
         baseline = case.measurements.get(case.baseline)
-        rows.append(
-            [
-                name,
-                case.description,
-                microseconds(baseline.seconds if baseline else case.floor_seconds),
-                *(_ratio_cell(case.measurements.get(n), with_memory) for n in names),
-                _verdict(case),
-            ]
-        )
-    return table(["case", "workload", f"{first.baseline} µs", *names, "target"], rows)
+        seconds = baseline.seconds if baseline else case.floor_seconds
+        cells = [_ratio_cell(case.measurements.get(n), with_memory) for n in names]
+        rows.append([name, case.description, microseconds(seconds), *cells])
+    return table(["case", "workload", f"{first.baseline} µs", *names], rows)
 
 
 def _contenders(cases: Cases) -> list[str]:
@@ -112,27 +107,6 @@ def _ratio_cell(measurement: Measurement | None, with_memory: bool = False) -> s
     if with_memory and measurement.peak_bytes is not None:
         cell += f" ({measurement.peak_bytes / _GIB:.2f})"
     return cell + (" wrong" if measurement.status == "wrong" else "")
-
-
-def _verdict(case: CaseResult) -> str:
-    ours = case.measurements.get(OURS, Measurement("missing"))
-    limits: list[tuple[str, float | None, float | None]] = []  # the label, the limit, our figure
-    if isinstance(case.target, str):
-        rival = case.measurements.get(case.target, Measurement("missing"))
-        limits.append((case.target, rival.ratio, ours.ratio))
-    elif case.target is not None:
-        limits.append((f"{case.target:.3f}".removesuffix("0"), case.target, ours.ratio))
-    if isinstance(case.target_bytes, str):
-        rival = case.measurements.get(case.target_bytes, Measurement("missing"))
-        limits.append((f"({case.target_bytes})", rival.peak_bytes, ours.peak_bytes))
-    elif case.target_bytes is not None:
-        limits.append((f"({case.target_bytes / _GIB:.2f})", case.target_bytes, ours.peak_bytes))
-    verdicts = []
-    for label, limit, figure in limits:
-        if limit is not None and figure is not None:
-            label += " met" if figure <= limit and ours.status == "ok" else " MISSED"
-        verdicts.append(label)
-    return ", ".join(verdicts)
 
 
 def _throughput(cases: Cases) -> str:
@@ -180,16 +154,21 @@ def _sweep(cases: Cases) -> str:
         ours = case.measurements[OURS]
         times = map(microseconds, (case.floor_seconds, ours.baseline_seconds, ours.seconds))
         floor = f"{over_floor[name]:.2f}" if name in over_floor else ""
-        return [name, *times, _ratio_cell(ours), floor, _verdict(case)]
+        return [name, *times, _ratio_cell(ours), floor]
 
     def worst(ratios: dict[str, float]) -> str:
         header = ["case", f"{FLOOR} µs", "stock µs", f"{OURS} µs", "over stock", "over floor"]
         names = sorted(ratios, key=ratios.__getitem__, reverse=True)[:_WORST_SHOWN]
-        return table([*header, "target"], map(row, names))
+        return table(header, map(row, names))
 
-    met = sum(_verdict(case).endswith("met") for case in cases.values())
-    parts = [f"{met} of {len(cases)} shapes meet the target. The worst beside stock:"]
-    parts.append(worst(over_stock))
+    if not over_stock:
+        return "No shape has a time."
+    slower = sum(ratio > 1 for ratio in over_stock.values())
+    parts = [
+        f"The median of {len(over_stock)} shapes is {median(over_stock.values()):.2f} of stock's "
+        f"time, and {slower} take longer than stock. The worst beside stock:",
+        worst(over_stock),
+    ]
     if over_floor:
         parts += ["The worst beside the floor, of the large shapes:", worst(over_floor)]
     return "\n\n".join(parts)

@@ -1,6 +1,6 @@
 """What the runner needs of a workload, and the helpers that all workloads share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,7 +10,6 @@ from torch import Tensor
 Function = Callable[..., Any]
 Step = Callable[[], tuple[Tensor, ...]]  # returns the loss, then the gradients
 
-IGNORE_INDEX = -100
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 
 
@@ -51,42 +50,26 @@ class Workload(Protocol):
         """The memory traffic that no implementation can avoid, where that is the limit."""
 
 
-def compiled(function: Function) -> Contender:
+def compile_anew(function: Function) -> Function:
+    # Launch shapes are tuned anew: cached ones may have been chosen on a busy GPU.
+    options: dict[str, Any] = {"autotune_local_cache": False}
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
+
+
+def stock_and_compiled(function: Function) -> list[Contender]:
     def load() -> Function:
         torch.compiler.reset()  # earlier shapes must not count towards the recompile limit
-        # Launch shapes are tuned anew: cached ones may have been chosen on a busy GPU.
-        options: dict[str, Any] = {"autotune_local_cache": False}
-        return torch.compile(
-            lambda *inputs: function(*inputs), fullgraph=True, dynamic=False, options=options
-        )
+        return compile_anew(lambda *inputs: function(*inputs))
 
-    return Contender("compile", load)
+    return [Contender("stock", lambda: function), Contender("compile", load)]
 
 
-def seeded(device: torch.device) -> torch.Generator:
-    return torch.Generator(device).manual_seed(0)
+def loss_and_gradients(forward: Callable[[], Tensor], leaves: Sequence[Tensor]) -> Step:
+    for leaf in leaves:
+        leaf.requires_grad_()
 
+    def step() -> tuple[Tensor, ...]:
+        loss = forward()
+        return loss, *torch.autograd.grad(loss, leaves)
 
-def normal(
-    shape: tuple[int, ...], deviation: float, dtype: torch.dtype, generator: torch.Generator
-) -> Tensor:
-    values = torch.empty(shape, dtype=dtype, device=generator.device)
-    return values.normal_(std=deviation, generator=generator)
-
-
-def class_indices(
-    shape: tuple[int, ...], classes: int, generator: torch.Generator, ignored: int = 0
-) -> Tensor:
-    """Uniform targets, of which exactly `ignored`, at random places, are ignored."""
-    device = generator.device
-    target = torch.randint(classes, shape, device=device, generator=generator)
-    if ignored:
-        places = torch.randperm(target.numel(), device=device, generator=generator)
-        target.view(-1)[places[:ignored]] = IGNORE_INDEX
-    return target
-
-
-def spread(total: int, count: int, device: torch.device) -> Tensor:
-    """Up to `count` evenly spaced indices below `total`, with the first and the last."""
-    count = min(count, total)
-    return torch.arange(count, device=device) * (total - 1) // max(count - 1, 1)
+    return step

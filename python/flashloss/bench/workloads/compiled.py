@@ -9,21 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._fusion.compiled import policy
-from .base import Contender, Expected, Function, Step, class_indices, seeded
+from .base import Contender, Expected, Function, Step, compile_anew
 from .cross_entropy import CrossEntropy
-from .head import ROWS_CHECKED
-from .linear import LinearCrossEntropy, exact_head
+from .linear import LinearCrossEntropy
+from .model import HEAD_SIZE, TiedModel
+from .tensors import class_indices, seeded
 
 COMPILE_ALONE = "compile"
-_HEAD_SIZE = 64
 
 
 def _off_and_on(function: Function, is_shrunk: bool) -> list[Contender]:
-    # Launch shapes are tuned anew: cached ones may have been chosen on a busy GPU.
-    options: dict[str, Any] = {"autotune_local_cache": False}
-
     def load() -> Function:
-        compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+        compiled = compile_anew(function)
         # A shrunk case is a rehearsal, so it must take the route of the full size.
         any_size = mock.patch.multiple(policy, FEWEST_LOGITS=1, FEWEST_HEAD_LOGITS=1)
         return any_size(compiled) if is_shrunk else compiled
@@ -82,7 +79,7 @@ class CompiledHead(LinearCrossEntropy):
 class _Block(nn.Module):
     def __init__(self, hidden: int) -> None:
         super().__init__()
-        self.heads = max(hidden // _HEAD_SIZE, 1)
+        self.heads = max(hidden // HEAD_SIZE, 1)
         self.project = nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, 3 * hidden))
         self.mix = nn.Linear(hidden, hidden)
         self.feed_forward = nn.Sequential(
@@ -123,22 +120,14 @@ def _gpt_loss(model: _Gpt, tokens: Tensor, target: Tensor) -> tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
-class CompiledGptStep:
+class CompiledGptStep(TiedModel):
     """Forward and backward under autocast, and AdamW, on a GPT-2 with random weights."""
 
-    batch: int
-    sequence: int
-    layers: int
-    hidden: int
-    vocabulary: int
     returns_logits: bool = False
     is_shrunk: bool = False
-    dtype: torch.dtype = torch.bfloat16
 
     def describe(self) -> str:
-        model = f"{self.layers} layers x {self.hidden}, vocabulary {self.vocabulary}"
-        returned = ", logits returned" * self.returns_logits
-        return f"GPT-2 step, {model}, {self.batch} x {self.sequence} tokens{returned}"
+        return f"GPT-2 step, {super().describe()}" + ", logits returned" * self.returns_logits
 
     def contenders(self) -> list[Contender]:
         function = _gpt_loss_and_logits if self.returns_logits else _gpt_loss
@@ -164,14 +153,9 @@ class CompiledGptStep:
         model, tokens, target = self._inputs(device)
         with torch.no_grad():
             hidden = model(tokens).flatten(0, 1)
-        # The tied weight's gradient comes from the head alone in rows that embed no token.
-        unused = (tokens.flatten().bincount(minlength=self.vocabulary) == 0).nonzero()
-        classes = unused[:ROWS_CHECKED, 0]
-        loss, _, gradient = exact_head(hidden, model.embedding.detach(), target.flatten(), classes)
-        return [Expected(loss), Expected(gradient, lambda whole: whole[classes])]
-
-    def floor_bytes(self) -> None:
-        return None
+        weight = model.embedding.detach()
+        loss, _, gradient = self.exact_head(hidden, weight, tokens, target.flatten())
+        return [loss, gradient]
 
     def _inputs(self, device: torch.device) -> tuple[_Gpt, Tensor, Tensor]:
         torch.manual_seed(0)

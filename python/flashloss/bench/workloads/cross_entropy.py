@@ -10,21 +10,9 @@ from torch import Tensor
 
 import flashloss
 
-from .base import (
-    IGNORE_INDEX,
-    Contender,
-    Expected,
-    Function,
-    Step,
-    class_indices,
-    compiled,
-    normal,
-    seeded,
-)
+from .base import Contender, Expected, Function, Step, loss_and_gradients, stock_and_compiled
 from .samplewise import SamplewiseLoss
-
-# Wide enough that a softcap changes the result, as it does for a trained model.
-LOGIT_DEVIATION = 3.0
+from .tensors import IGNORE_INDEX, LOGIT_DEVIATION, capped, class_indices, normal, seeded
 
 
 def exact_cross_entropy(
@@ -82,7 +70,7 @@ class CrossEntropy(SamplewiseLoss):
         return logits, class_indices(self._target_shape, self.shape[1], generator, self._ignored)
 
     def exact(self, input: Tensor, target: Tensor) -> Tensor:
-        return exact_cross_entropy(self._capped(input), target, self.smoothing, self.z_loss)
+        return exact_cross_entropy(capped(input, self.softcap), target, self.smoothing, self.z_loss)
 
     def divisor(self) -> int:
         return math.prod(self._target_shape) - self._ignored
@@ -106,13 +94,10 @@ class CrossEntropy(SamplewiseLoss):
             peers.append(Contender("liger", self._liger))
             if not (beyond_stock or self.smoothing):
                 peers.append(Contender("quack", self._quack))
-        return [Contender("stock", lambda: stock), compiled(stock), *peers, ours]
-
-    def _capped(self, logits: Tensor) -> Tensor:
-        return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits
+        return [*stock_and_compiled(stock), *peers, ours]
 
     def _composed(self, logits: Tensor, target: Tensor) -> Tensor:
-        logits = self._capped(logits.float())
+        logits = capped(logits.float(), self.softcap)
         loss = F.cross_entropy(logits, target, label_smoothing=self.smoothing)
         return loss + self.z_loss * logits.logsumexp(1).square().mean()
 
@@ -169,13 +154,10 @@ class TwoLosses:
 
     def step(self, function: Function, device: torch.device) -> Step:
         main, auxiliary = (loss.inputs(seeded(device)) for loss in (self.main, self._auxiliary))
-        logits = [main[0].requires_grad_(), auxiliary[0].requires_grad_()]
-
-        def forward_and_backward() -> tuple[Tensor, ...]:
-            loss = function(*main) + self.auxiliary_weight * function(*auxiliary)
-            return loss, *torch.autograd.grad(loss, logits)
-
-        return forward_and_backward
+        return loss_and_gradients(
+            lambda: function(*main) + self.auxiliary_weight * function(*auxiliary),
+            [main[0], auxiliary[0]],
+        )
 
     def expected(self, device: torch.device) -> list[Expected]:
         main_loss, main_gradient = self.main.expected(device)

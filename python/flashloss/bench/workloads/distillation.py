@@ -10,10 +10,18 @@ from torch import Tensor
 
 import flashloss
 
-from .base import DTYPE_NAMES, Contender, Expected, Function, Step, compiled, normal, seeded, spread
-from .cross_entropy import LOGIT_DEVIATION
+from .base import (
+    DTYPE_NAMES,
+    Contender,
+    Expected,
+    Function,
+    Step,
+    loss_and_gradients,
+    stock_and_compiled,
+)
 from .head import BARE_GEMMS, ROWS_CHECKED
 from .samplewise import SamplewiseLoss
+from .tensors import LOGIT_DEVIATION, normal, seeded, spread
 
 _TOKENS_PER_CHUNK = 256  # bounds the memory of the float64 logits and their graph
 
@@ -56,8 +64,7 @@ class Distillation(SamplewiseLoss):
 
     def contenders(self) -> list[Contender]:
         return [
-            Contender("stock", lambda: self._stock),
-            compiled(self._stock),
+            *stock_and_compiled(self._stock),
             Contender("liger", self._liger),
             Contender("flashloss", lambda: partial(flashloss.distillation_loss, beta=self.beta)),
         ]
@@ -96,8 +103,7 @@ class LinearDistillation:
         peers = [Contender("trl", self._trl)]
         if self.logits_dtype is None:
             peers = [
-                Contender("stock", lambda: self._stock),
-                compiled(self._stock),
+                *stock_and_compiled(self._stock),
                 Contender("liger", self._liger),
                 Contender("liger chunked", self._liger_chunked),
             ]
@@ -109,15 +115,8 @@ class LinearDistillation:
 
     def step(self, function: Function, device: torch.device) -> Step:
         tensors = self._inputs(device)
-        if function == self._bare_gemms:
-            return partial(function, *tensors)
-        leaves = [tensor.requires_grad_() for tensor in tensors[:2]]
-
-        def forward_and_backward() -> tuple[Tensor, ...]:
-            loss = function(*tensors)
-            return loss, *torch.autograd.grad(loss, leaves)
-
-        return forward_and_backward
+        call = partial(function, *tensors)
+        return call if function == self._bare_gemms else loss_and_gradients(call, tensors[:2])
 
     def expected(self, device: torch.device) -> list[Expected]:
         hidden, weight, teacher, teacher_weight = (each.double() for each in self._inputs(device))

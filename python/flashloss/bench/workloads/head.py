@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .base import DTYPE_NAMES, IGNORE_INDEX, Expected, Step, class_indices, normal, seeded, spread
+from .base import DTYPE_NAMES, Expected, Step
+from .tensors import IGNORE_INDEX, capped, class_indices, normal, seeded, spread
 
 BARE_GEMMS = "gemms"
 ROWS_CHECKED = 256
@@ -20,10 +21,6 @@ class Softmax(NamedTuple):
 
     lse: Tensor
     entropy: Tensor
-
-
-def capped(logits: Tensor, softcap: float | None) -> Tensor:
-    return logits if softcap is None else softcap * (logits / softcap).tanh()
 
 
 def exact_softmax(hidden: Tensor, weight: Tensor, softcap: float | None = None) -> Softmax:

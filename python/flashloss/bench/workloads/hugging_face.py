@@ -1,6 +1,5 @@
 """transformers' causal language-model loss, alone and within a whole training step."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,13 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .base import IGNORE_INDEX, Contender, Expected, Function, Step, class_indices, normal, seeded
-from .cross_entropy import LOGIT_DEVIATION, exact_cross_entropy
-from .head import ROWS_CHECKED
-from .linear import exact_head
+from .base import Contender, Expected, Function, Step
+from .cross_entropy import exact_cross_entropy
+from .model import HEAD_SIZE, TiedModel
 from .samplewise import SamplewiseLoss
-
-_HEAD_SIZE = 64
+from .tensors import IGNORE_INDEX, LOGIT_DEVIATION, class_indices, normal, seeded
 
 
 def _next_tokens(labels: Tensor) -> Tensor:
@@ -88,20 +85,11 @@ def _use_fused_head(model: Any) -> None:
     fuse_head(model)
 
 
-@dataclass(frozen=True)
-class TrainingStep:
+class TrainingStep(TiedModel):
     """Forward, backward and AdamW on a Llama with random weights and a tied head."""
 
-    batch: int
-    sequence: int
-    layers: int
-    hidden: int
-    vocabulary: int
-    dtype: torch.dtype = torch.bfloat16
-
     def describe(self) -> str:
-        model = f"{self.layers} layers x {self.hidden}, vocabulary {self.vocabulary}"
-        return f"Llama, {model}, {self.batch} x {self.sequence} tokens"
+        return f"Llama, {super().describe()}"
 
     def contenders(self) -> list[Contender]:
         """Here a contender's function changes the model."""
@@ -133,26 +121,16 @@ class TrainingStep:
         model, tokens = self._inputs(device)
         with torch.no_grad():
             hidden = model.model(input_ids=tokens).last_hidden_state.flatten(0, 1)
-        # The tied weight's gradient comes from the head alone in rows that embed no token.
-        unused = (tokens.flatten().bincount(minlength=self.vocabulary) == 0).nonzero()
-        classes = unused[:ROWS_CHECKED, 0]
-        loss, hidden_gradient, weight_gradient = exact_head(
-            hidden, model.lm_head.weight.detach(), _next_tokens(tokens), classes
+        loss, hidden_gradient, weight_gradient = self.exact_head(
+            hidden, model.lm_head.weight.detach(), tokens, _next_tokens(tokens)
         )
         norm_gradient = (hidden_gradient * hidden).sum(0, keepdim=True)  # its weight starts as 1
-        return [
-            Expected(loss),
-            Expected(norm_gradient),
-            Expected(weight_gradient, lambda gradient: gradient[classes]),
-        ]
-
-    def floor_bytes(self) -> None:
-        return None
+        return [loss, Expected(norm_gradient), weight_gradient]
 
     def _inputs(self, device: torch.device) -> tuple[Any, Tensor]:
         from transformers import AutoConfig, AutoModelForCausalLM
 
-        heads = max(self.hidden // _HEAD_SIZE, 1)
+        heads = max(self.hidden // HEAD_SIZE, 1)
         config = AutoConfig.for_model(
             "llama",
             vocab_size=self.vocabulary,
@@ -161,7 +139,7 @@ class TrainingStep:
             num_hidden_layers=self.layers,
             num_attention_heads=heads,
             num_key_value_heads=max(heads // 4, 1),
-            head_dim=_HEAD_SIZE,
+            head_dim=HEAD_SIZE,
             max_position_embeddings=self.sequence,
             tie_word_embeddings=True,
             use_cache=False,

@@ -10,32 +10,12 @@ from torch import Tensor
 
 import flashloss
 
-from .base import IGNORE_INDEX, Contender, Expected, Function, Step, compiled
-from .head import (
-    BARE_GEMMS,
-    ExactLogProbs,
-    Head,
-    capped,
-    exact_softmax,
-    trl_log_probs,
-)
+from .base import Contender, Expected, Function, Step, loss_and_gradients, stock_and_compiled
+from .head import BARE_GEMMS, Head, trl_log_probs
+from .tensors import IGNORE_INDEX, capped
 
-UNFUSED = "flashloss unfused"
 # Not its default of 4096: its own GEMMs raise when a chunk of hidden states is square.
 _QUACK_CHUNK_SIZE = 8192
-
-
-def exact_head(
-    hidden: Tensor, weight: Tensor, target: Tensor, classes: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """In float64: the mean loss, the hidden states' gradient, and the weight's at `classes`."""
-    exact = ExactLogProbs(hidden, weight, target, exact_softmax(hidden, weight).lse)
-    upstream, tokens = exact.mean_loss_upstream(), torch.arange(len(hidden), device=hidden.device)
-    return (
-        exact.values() @ upstream,
-        exact.hidden_gradient(upstream, tokens),
-        exact.weight_gradient(upstream, classes),
-    )
 
 
 def _liger_hopper() -> Function:
@@ -56,8 +36,7 @@ class LinearCrossEntropy(Head):
         one_chunk = math.ceil(self.vocabulary / self.hidden)
         contenders = [
             Contender(BARE_GEMMS, lambda: self.bare_gemms, checked=False),
-            Contender("stock", lambda: self._stock),
-            compiled(self._stock),
+            *stock_and_compiled(self._stock),
             Contender("liger", partial(self._liger, 1)),
             Contender("liger one chunk", partial(self._liger, one_chunk)),
             Contender("trl", lambda: self._trl),
@@ -69,20 +48,14 @@ class LinearCrossEntropy(Head):
             if self.tokens % 128 == 0 and self.vocabulary % 256 == 0:  # its tiles
                 contenders.append(Contender("liger sm90", _liger_hopper))
         if self.beside_unfused:
-            contenders.append(Contender(UNFUSED, lambda: self._unfused))
+            contenders.append(Contender("flashloss unfused", lambda: self._unfused))
         return contenders
 
     def step(self, function: Function, device: torch.device) -> Step:
         if function == self.bare_gemms:
             return self.bare_gemms(3, device)
-        hidden, weight, target = self._inputs(device)
-        leaves = hidden.requires_grad_(), weight.requires_grad_()
-
-        def forward_and_backward() -> tuple[Tensor, ...]:
-            loss = function(hidden, weight, target)
-            return loss, *torch.autograd.grad(loss, leaves)
-
-        return forward_and_backward
+        inputs = self._inputs(device)
+        return loss_and_gradients(partial(function, *inputs), inputs[:2])
 
     def expected(self, device: torch.device) -> list[Expected]:
         exact, _ = self.exact(device)

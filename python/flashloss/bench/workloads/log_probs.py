@@ -9,8 +9,9 @@ from torch import Tensor
 
 import flashloss
 
-from .base import IGNORE_INDEX, Contender, Expected, Function, Step, compiled, normal, seeded
-from .head import BARE_GEMMS, Head, capped, trl_log_probs
+from .base import Contender, Expected, Function, Step, stock_and_compiled
+from .head import BARE_GEMMS, Head, trl_log_probs
+from .tensors import IGNORE_INDEX, capped, normal, seeded
 
 Outputs = tuple[Tensor, Tensor | None]  # the log-probabilities, and the entropies if wanted
 
@@ -36,8 +37,7 @@ class LinearLogProbs(Head):
         # quack has no head that gives the entropy, or a loss for each token in chunks.
         return [
             Contender(BARE_GEMMS, lambda: self.bare_gemms, checked=False),
-            Contender("stock", lambda: self._stock),
-            compiled(self._stock),
+            *stock_and_compiled(self._stock),
             Contender("liger", self._liger),
             Contender("trl", lambda: self._trl),
             Contender("flashloss", lambda: self._ours),

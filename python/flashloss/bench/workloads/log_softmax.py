@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .base import DTYPE_NAMES, Contender, Expected, Function, Step, compiled, normal, seeded, spread
-from .cross_entropy import LOGIT_DEVIATION
+from .base import DTYPE_NAMES, Contender, Expected, Function, Step, stock_and_compiled
+from .tensors import LOGIT_DEVIATION, normal, seeded, spread
 
 _LINES_CHECKED = 64
 
@@ -34,8 +34,7 @@ class LogSoftmax:
     def contenders(self) -> list[Contender]:
         stock = partial(torch.log_softmax, dim=self.dim)
         return [
-            Contender("stock", lambda: stock),
-            compiled(stock),
+            *stock_and_compiled(stock),
             Contender("flashloss", lambda: stock, "_log_softmax", may_fall_back=True),
             # It shows whether the override leaves the right shapes to stock.
             Contender("flashloss everywhere", lambda: self._everywhere, "_log_softmax"),

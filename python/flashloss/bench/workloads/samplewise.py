@@ -9,7 +9,8 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from .base import DTYPE_NAMES, Expected, Function, Step, seeded, spread
+from .base import DTYPE_NAMES, Expected, Function, Step
+from .tensors import seeded, spread
 
 _ELEMENTS_PER_CHUNK = 2**26  # bounds the memory of the float64 loss
 _GRADIENT_ELEMENTS_CHECKED = 2**23

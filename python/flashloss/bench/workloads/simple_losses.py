@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Literal
 
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor
 
 import flashloss
 
-from .base import Contender, Function, Step, class_indices, compiled, normal, seeded
-from .cross_entropy import LOGIT_DEVIATION
+from .base import Contender, Function, Step, stock_and_compiled
 from .samplewise import SamplewiseLoss
+from .tensors import LOGIT_DEVIATION, class_indices, normal, seeded
 
 _SECTOR_BYTES = 32  # the least that a GPU reads from memory
 
@@ -27,8 +28,7 @@ class _OverriddenLoss(SamplewiseLoss):
 
     def contenders(self) -> list[Contender]:
         stock = getattr(F, self.function_name)
-        ours = Contender("flashloss", lambda: stock, self.aten_op)
-        return [Contender("stock", lambda: stock), compiled(stock), ours]
+        return [*stock_and_compiled(stock), Contender("flashloss", lambda: stock, self.aten_op)]
 
 
 class Nll(_OverriddenLoss):
@@ -128,7 +128,7 @@ class BceWithOption(BceWithLogits):
         ours = Contender("flashloss", lambda: stock, self.aten_op)
         if self.option == "bool labels":  # which stock rejects, and so the override too
             ours = Contender("flashloss", lambda: flashloss.binary_cross_entropy_with_logits)
-        return [Contender("stock", lambda: stock), compiled(stock), ours]
+        return [*stock_and_compiled(stock), ours]
 
     def inputs(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         input, target = super().inputs(generator)
@@ -173,11 +173,7 @@ class MaskedMse(Mse):
         def ours(input: Tensor, target: Tensor, mask: Tensor) -> Tensor:
             return flashloss.mse_loss(input, target, weight=mask)
 
-        return [
-            Contender("stock", lambda: stock),
-            compiled(stock),
-            Contender("flashloss", lambda: ours),
-        ]
+        return [*stock_and_compiled(stock), Contender("flashloss", lambda: ours)]
 
     def step(self, function: Function, device: torch.device) -> Step:
         mask = self._mask_like(self.inputs(seeded(device))[1]).contiguous()
@@ -248,16 +244,12 @@ def _stock_focal_loss(input: Tensor, target: Tensor) -> Tensor:
     return ((0.25 * target + 0.75 * (1 - target)) * miss**2 * bce).mean()
 
 
-def _our_focal_loss(input: Tensor, target: Tensor) -> Tensor:
-    return flashloss.sigmoid_focal_loss(input, target, reduction="mean")
-
-
 class Focal(_PointwiseLoss):
     title = "Focal loss"
 
     def contenders(self) -> list[Contender]:
-        stock = Contender("stock", lambda: _stock_focal_loss)
-        return [stock, compiled(_stock_focal_loss), Contender("flashloss", lambda: _our_focal_loss)]
+        ours = partial(flashloss.sigmoid_focal_loss, reduction="mean")
+        return [*stock_and_compiled(_stock_focal_loss), Contender("flashloss", lambda: ours)]
 
     def exact(self, input: Tensor, target: Tensor) -> Tensor:
         wrong = torch.where(target == 1, -input, input)
