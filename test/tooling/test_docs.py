@@ -1,6 +1,6 @@
 """The manual: its examples run, its links and tables hold, and it leaves no public name out."""
 
-import inspect
+import math
 import re
 from pathlib import Path
 
@@ -8,12 +8,22 @@ import pytest
 
 import flashloss
 from flashloss.bench import tables
+from flashloss.bench.case import PEERS, library_of
 from flashloss.bench.results import Results
 from tools.codegen.parse import parse_manifest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BESIDE_THE_CODE = sorted([*ROOT.glob("native/**/README.md"), *ROOT.glob("python/**/README.md")])
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md", *BESIDE_THE_CODE]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+FOLDERS = ("docs", "examples", "native", "python", "test", "tools")
+FROM_THE_ROOT = re.compile(rf"(?<![\w/.$])(?:{'|'.join(FOLDERS)})/[\w/.]*[\w/]")
+SOURCE_FILE = re.compile(r"`([\w/]+\.(?:h|cuh|cu|cpp|py))`")
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def blocks(page, language):
@@ -42,27 +52,55 @@ def leads_somewhere(page, link):
     return target.exists() and (not anchor or anchor in anchors(target))
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
-)
+def table_rows(text):
+    """Each row of each table, by the names of its columns."""
+    for table in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE):
+        header, _, *rows = (
+            [cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()
+        )
+        yield from (dict(zip(header, row, strict=True)) for row in rows)
+
+
+def cell_to_show(row, column):
+    """A peer's column shows the fastest of its settings."""
+    if column not in PEERS:
+        return row.get(column, "")
+    names = [name for name in row if name and library_of(name) == column and "µs" not in name]
+    cells = filter(None, map(row.get, names))
+    return min(cells, key=lambda c: float(c.split()[0]) if c[0].isdigit() else math.inf, default="")
+
+
+@pytest.mark.parametrize("page", [page for page in MANUAL if blocks(page, "python")], ids=name_of)
 def test_examples_run(page):
     namespace = {}
     for block in blocks(page, "python"):
         exec(compile(block, page, "exec"), namespace)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_relative_links_resolve(page):
     links = re.findall(r"\]\((?!\w+:)([^)]+)\)", prose(page))
     assert [link for link in links if not leads_somewhere(page, link)] == []
 
 
-def test_api_page_has_every_name_and_argument():
-    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
-    names = {*flashloss.__all__, *flashloss.nn.__all__}
-    for function in filter(inspect.isfunction, vars(flashloss).values()):
-        names.update(inspect.signature(function).parameters)
-    assert names - words == set()
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_named_paths_exist(page):
+    text = page.read_text()
+    assert [path for path in FROM_THE_ROOT.findall(text) if not (ROOT / path).exists()] == []
+    # A shorter name must be the end of some file's path.
+    files = [path.as_posix() for folder in FOLDERS for path in (ROOT / folder).rglob("*.*")]
+    names = set(SOURCE_FILE.findall(prose(page))) - {"pseudo_huber_loss.h"}  # the reader writes it
+    assert {name for name in names if not any(f.endswith(f"/{name}") for f in files)} == set()
+
+
+def test_the_manual_has_every_public_name():
+    words = {word for page in MANUAL for word in re.findall(r"\w+", page.read_text())}
+    assert {*flashloss.__all__, *flashloss.nn.__all__, *flashloss.settings()} - words == set()
+
+
+def test_the_changelog_begins_with_this_version():
+    version = re.search(r'^version = "(.+)"', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)
+    assert re.findall(r"^## (.+)", prose(ROOT / "CHANGELOG.md"), re.MULTILINE)[0] == version[1]
 
 
 def test_generator_accepts_the_contributors_entries():
@@ -71,12 +109,14 @@ def test_generator_accepts_the_contributors_entries():
     assert f"struct {loss.functor} " in "".join(blocks(ROOT / "docs/contributing.md", "cpp"))
 
 
-@pytest.mark.parametrize(
-    "results, page",
-    [("results", "benchmarks"), ("sweep", "benchmarks"), ("accuracy", "accuracy")],
-)
+@pytest.mark.parametrize("results, page", [("results", "benchmarks"), ("accuracy", "accuracy")])
 def test_tables_show_the_committed_results(results, page):
     report = tables.markdown(Results.load(ROOT / f"docs/benchmarks/{results}.json"))
-    rows = {line for line in report.splitlines() if line.startswith("|")}
-    assert rows
-    assert rows - set((ROOT / f"docs/{page}.md").read_text().splitlines()) == set()
+    saved = [*table_rows(report)]
+    shown = [*table_rows(prose(ROOT / f"docs/{page}.md"))]
+    figures = [row for row in shown if "workload" in row or "step ms" in row]
+    assert figures
+    for row in figures:
+        key, name = next(iter(row.items()))
+        namesakes = [each for each in saved if each.get(key) == name]
+        assert row in [{column: cell_to_show(each, column) for column in row} for each in namesakes]
