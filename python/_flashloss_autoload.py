@@ -14,16 +14,18 @@ from typing import TypeVar
 
 _Value = TypeVar("_Value")
 
-_DEVICES = ("cuda", "cpu")
-_LIBRARIES = ("transformers", "trl")
+DEVICES = ("cuda", "cpu")
+INTEGRATIONS = ("transformers", "trl")
+"""Each is a module of `flashloss.integrations`, a word of FLASHLOSS_ENABLE and a key of `stats`."""
+
 _SWITCH = {
     **dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True),
     **dict.fromkeys(("0", "false", "f", "no", "n", "off"), False),
 }
 _MEANINGS = {
     **{word: ("cuda",) if is_on else () for word, is_on in _SWITCH.items()},
-    "all": ("cuda", *_LIBRARIES),
-    **{name: (name,) for name in (*_DEVICES, *_LIBRARIES)},
+    "all": ("cuda", *INTEGRATIONS),
+    **{name: (name,) for name in (*DEVICES, *INTEGRATIONS)},
 }
 # Names the process that was asked for a report. Its children inherit the request.
 _REPORTER = "_FLASHLOSS_REPORTER"
@@ -60,7 +62,7 @@ def enable_from_environment() -> None:
     names = _read(
         "FLASHLOSS_ENABLE",
         lambda words: [name for word in words.split(",") for name in _MEANINGS[word]],
-        "0, 1, all, or a list such as cuda,cpu,transformers,trl",
+        f"0, 1, all, or a list such as {','.join(DEVICES + INTEGRATIONS)}",
     )
     if not names:
         return
@@ -76,7 +78,7 @@ def enable_from_environment() -> None:
     # function again as its last step.
     if hasattr(flashloss, "enable"):
         for name in names:
-            if name in _DEVICES:
+            if name in DEVICES:
                 flashloss.enable(name)
             else:
                 importlib.import_module(f"flashloss.integrations.{name}").enable()
@@ -101,7 +103,7 @@ def _print_report() -> None:
         # Data loaders and compilers start processes that import torch and compute no loss.
         if os.environ.get(_REPORTER) != str(os.getpid()):
             return
-        is_on = flashloss and any(map(flashloss.is_enabled, _DEVICES))
+        is_on = flashloss and any(map(flashloss.is_enabled, DEVICES))
         hint = "" if is_on else " The override is off: FLASHLOSS_ENABLE=all turns it on."
         lines = [f"  No loss of stock code reached flashloss.{hint}"]
     rank = f", rank {os.environ['RANK']}" if "RANK" in os.environ else ""

@@ -6,13 +6,7 @@ import pytest
 import torch
 
 DEVICES = ("cpu", "cuda")
-SETTINGS = (
-    "one_pass_gradient",
-    "check_targets",
-    "skip_ignored_tokens",
-    "one_pass_min_bytes",
-    "every_log_softmax",
-)
+SETTINGS_FOR_TESTS = ("one_pass_min_bytes", "every_log_softmax")
 
 
 def pytest_addoption(parser):
@@ -74,12 +68,14 @@ def isolated_state():
     if "flashloss" not in sys.modules:
         yield
         return
+    from flashloss._runtime.settings import read_setting, settings, write_setting
+
     ops = torch.ops.flashloss
     switches = {device: ops._is_enabled(device) for device in DEVICES}
-    settings = {name: ops._get_setting(name) for name in SETTINGS}
+    earlier = settings() | {name: read_setting(name) for name in SETTINGS_FOR_TESTS}
     yield
     for device, enabled in switches.items():
         if ops._is_enabled(device) != enabled:
             ops._set_enabled(device, enabled)
-    for name, value in settings.items():
-        ops._set_setting(name, value)
+    for name, value in earlier.items():
+        write_setting(name, value)

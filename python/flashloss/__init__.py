@@ -2,7 +2,7 @@
 
 import _flashloss_autoload
 
-from . import distributed, integrations, nn
+from . import _pickles, distributed, integrations, nn  # noqa: F401
 from ._fusion import compiled as _compiled  # noqa: F401  (hooks into torch.compile)
 from ._losses.class_losses import cross_entropy, linear_cross_entropy, nll_loss
 from ._losses.distillation import distillation_loss, linear_distillation_loss

@@ -16,7 +16,8 @@ from compiling import (
     outcomes,
     tiny_losses_count,
 )
-from flashloss._fusion.compiled import policy, replacement, rewrite
+from flashloss._fusion.compiled import policy, rewrite
+from flashloss._fusion.rules import formula
 
 
 def flat(logits, labels, **options):
@@ -235,7 +236,7 @@ def heads(monkeypatch):
         types.append(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device))
         return flashloss.linear_cross_entropy(hidden, *arguments, **keywords)
 
-    monkeypatch.setattr(replacement, "linear_cross_entropy", record)
+    monkeypatch.setattr(formula, "linear_cross_entropy", record)
     return types
 
 

@@ -246,7 +246,7 @@ def test_aot_inductor_and_precompilation_stay_stock(device, override, compiler):
 def test_moved_private_name_gives_one_warning_and_patches_nothing(monkeypatch):
     before = torch._TorchCompileInductorWrapper.__call__
     monkeypatch.delattr("torch._dynamo.guards.install_guard")
-    torch_internals._warn_once.cache_clear()
+    torch_internals.warn_once.cache_clear()
     with pytest.warns(UserWarning) as caught:
         for _ in range(2):
             torch_internals.intercept_graphs(None)

@@ -59,12 +59,14 @@ def test_state_functions_act_at_each_compiled_call_or_raise(action):
         torch.compile(step, backend="aot_eager", fullgraph=True)(torch.ones(2))
 
 
-def test_caches_serve_one_build_only(monkeypatch, tmp_path):
+def test_caches_serve_one_build_only(monkeypatch, tmp_path, request):
+    request.addfinalizer(_library.build_identity.cache_clear)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     logits, target = torch.randn(4, 5, requires_grad=True), torch.tensor([0, 1, 2, 3])
 
     def hits(build, function):
-        monkeypatch.setattr(_library, "build_identity", lambda: build)
+        monkeypatch.setattr(_library, "_OPERATORS", build.encode())
+        _library.build_identity.cache_clear()
         torch.compiler.reset()
         counters.clear()
         torch.compile(function, fullgraph=True)(logits, target).backward()

@@ -5,9 +5,7 @@ import gc
 import inspect
 import pickle
 import runpy
-import sys
 import types
-import warnings
 import weakref
 from functools import partial
 
@@ -17,8 +15,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import flashloss
-from flashloss._torch import eager as _torch_internals
-from flashloss.integrations import _fused_head
+from flashloss._torch import eager
 from flashloss.integrations.transformers import fuse_head
 from language_models import (
     VOCABULARY,
@@ -29,7 +26,6 @@ from language_models import (
     make_batch,
     make_model,
     transformers,
-    with_causal_lm_loss,
 )
 
 pytestmark = pytest.mark.filterwarnings("error:fuse_head")
@@ -58,9 +54,9 @@ def test_other_calls_get_logits(device):
 
 
 def test_a_torch_that_has_moved_a_private_name_gets_real_logits(monkeypatch):
-    assert not _torch_internals.moved
+    assert not eager.moved
     monkeypatch.delattr(torch._C, "_swap_tensor_impl")
-    monkeypatch.setattr(_fused_head, "moved", runpy.run_path(_torch_internals.__file__)["moved"])
+    monkeypatch.setattr(eager, "moved", runpy.run_path(eager.__file__)["moved"])
     stock = make_model()
     assert_unfused(fused_copy(stock), stock, make_batch(), f"torch {torch.__version__} has moved")
 
@@ -267,50 +263,3 @@ def test_a_step_and_a_model_are_freed_without_the_collector(backward):
         assert hidden[0]() is None and weight() is None
     finally:
         gc.enable()
-
-
-def pickled_by_the_first_release(model, monkeypatch):
-    """That release's pickle: two hooks, and the state of the head's forward, by these names."""
-    released = types.ModuleType("flashloss.integrations._fused_head")
-    source = "class _HeadForward: ...\ndef _before_forward(): ...\ndef _after_forward(): ..."
-    exec(source, vars(released))
-    model = with_causal_lm_loss(model)
-    model.register_forward_pre_hook(released._before_forward, with_kwargs=True)
-    model.register_forward_hook(released._after_forward, prepend=True, always_call=True)
-    model.lm_head.forward = forward = released._HeadForward()
-    vars(forward).update(head=model.lm_head, defers=False, hook_after_fsdp=None, pending=None)
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, released.__name__, released)
-        return pickle.dumps(model)
-
-
-def test_model_pickled_by_the_first_release_is_fused(monkeypatch):
-    stock, batch = make_model("gemma2"), make_batch()
-    model = pickle.loads(pickled_by_the_first_release(stock, monkeypatch))
-    assert_fused(model, stock, batch)
-    assert_fused(copy.deepcopy(model), stock, batch)
-    assert_fused(fuse_head(model), stock, batch, run=model.forward)
-
-
-@pytest.mark.parametrize("fullgraph", [False, True])
-def test_model_pickled_by_the_first_release_is_fused_when_compiled(monkeypatch, fullgraph):
-    torch.compiler.reset()
-    stock, shapes = make_model(), []
-    stock.model.layers = stock.model.layers[:0]  # They take long to compile.
-    model = pickle.loads(pickled_by_the_first_release(stock, monkeypatch))
-
-    def record(graph, inputs):
-        def run(*inputs):
-            results = graph(*inputs)
-            shapes.extend(result.shape for result in results)
-            return results
-
-        return run
-
-    run = torch.compile(model, backend=record, fullgraph=fullgraph)
-    with warnings.catch_warnings():  # The first call is under way before the model is upgraded.
-        warnings.filterwarnings("ignore", "fuse_head.*fullgraph")
-        compare_step(model, stock, make_batch(), run=run)
-    shapes.clear()
-    assert_fused(model, stock, make_batch(), run=run)
-    assert shapes == [()]  # The loss leaves the graph, and the logits do not.

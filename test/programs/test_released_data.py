@@ -139,24 +139,74 @@ def test_released_operators_take_the_same_calls(release):
         assert present[0][: len(positional)] == positional and present[1] >= keywords, text
 
 
-@every_release
-@pytest.mark.parametrize("copies", [False, True])
-def test_a_pickled_fused_model(release, copies):
+def stored_model(release):
     pytest.importorskip("transformers")
+    return pickle.loads((STORED / release / "fused_model.pickle").read_bytes())
+
+
+def assert_fused(model, run):
     from tiny_model import StoredModel
 
-    model = pickle.loads((STORED / release / "fused_model.pickle").read_bytes())
-    model, stock = copy.deepcopy(model) if copies else model, StoredModel()
+    stock = StoredModel()
     stock.load_state_dict(model.state_dict())
     hidden, labels = torch.randn(2, 7, 4), torch.randint(CLASSES, (2, 7))
-    with served("fuse_head"):
-        output = model(hidden, labels=labels)
-    expected = stock(hidden, labels=labels).loss
+    output, expected = run(hidden, labels=labels), stock(hidden, labels=labels).loss
     assert output.logits is None
     assert_agree(
         (output.loss, torch.autograd.grad(output.loss, model.lm_head.weight)),
         (expected, torch.autograd.grad(expected, stock.lm_head.weight)),
     )
+
+
+@every_release
+@pytest.mark.parametrize("use", ["as it is", "copied", "pickled again", "fused again"])
+def test_a_pickled_fused_model(release, use):
+    model = run = stored_model(release)
+    if use == "copied":
+        model = run = copy.deepcopy(model)
+    elif use == "pickled again":
+        model = run = pickle.loads(pickle.dumps(model))
+    elif use == "fused again":
+        run = flashloss.integrations.transformers.fuse_head(model).forward
+    with served("fuse_head"):
+        assert_fused(model, run)
+
+
+@every_release
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.filterwarnings("ignore:fuse_head.*fullgraph")
+def test_a_pickled_fused_model_when_compiled(release, fullgraph):
+    torch.compiler.reset()
+    model, shapes = stored_model(release), []
+
+    def record(graph, inputs):
+        def run(*inputs):
+            results = graph(*inputs)
+            shapes.extend(result.shape for result in results)
+            return results
+
+        return run
+
+    run = torch.compile(model, backend=record, fullgraph=fullgraph)
+    # The first call is under way before the first release's model is brought up to date.
+    run(torch.randn(2, 7, 4), labels=torch.randint(CLASSES, (2, 7)))
+    shapes.clear()
+    assert_fused(model, run)
+    assert shapes == [()]  # The loss leaves the graph, and the logits do not.
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("_functional", "cross_entropy"),
+        ("_functional", "CrossEntropyStats"),
+        ("_distillation", "DistillationStats"),
+        ("_log_probs", "linear_log_probs"),
+        ("_pointwise", "mse_loss"),
+    ],
+)
+def test_a_function_or_result_that_was_pickled_by_its_earlier_name(module, name):
+    assert pickle.loads(f"cflashloss.{module}\n{name}\n.".encode()) is getattr(flashloss, name)
 
 
 @every_release

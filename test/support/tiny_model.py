@@ -46,7 +46,7 @@ class StoredModel(PreTrainedModel):
 
     def forward(self, hidden, labels):
         logits = self.lm_head(hidden)
-        return CausalLMOutput(self.loss_function(logits, labels, vocab_size=5), logits)
+        return CausalLMOutput(loss=self.loss_function(logits, labels, vocab_size=5), logits=logits)
 
 
 def run_model(fused, touch, wrapper, input, linear_weight, linear_bias, target, **options):

@@ -1,5 +1,6 @@
 """What `return_stats=True` returns, and how a type checker learns that."""
 
+# mypy: disable-error-code="overload-overlap"
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, ParamSpec, Protocol, TypeVar, cast, overload
 

@@ -5,16 +5,16 @@ from contextlib import contextmanager
 
 import torch
 
+from _flashloss_autoload import DEVICES
+
 from .._runtime.library import ops
 from .._torch.compiler import uncompiled
 from .torch_head import override_torch_head
 
-_DEVICE_TYPES = ("cuda", "cpu")
-
 
 def _device_type(device: str | torch.device) -> str:
     device_type = str(device).partition(":")[0]
-    if device_type not in _DEVICE_TYPES:
+    if device_type not in DEVICES:
         raise ValueError(f"device must be 'cuda' or 'cpu', not {device!r}")
     return device_type
 
@@ -32,7 +32,7 @@ def enable(device: str | torch.device = "cuda") -> None:
 @uncompiled
 def disable(device: str | torch.device | None = None) -> None:
     """Turns the override off for one type of device, or for all."""
-    for device_type in _DEVICE_TYPES if device is None else [_device_type(device)]:
+    for device_type in DEVICES if device is None else [_device_type(device)]:
         ops._set_enabled(device_type, False)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._losses.class_losses import linear_cross_entropy
 from .._runtime.devices import device_obstacle
 from .._runtime.stats import count_fallback, count_fused
-from .._torch.compiler import is_plain, is_watched
+from .._torch.eager import is_plain, is_watched
 
 _NAME: Final = "linear_cross_entropy"
 _KEYWORDS = {"linear_bias", "weight", "reduction", "ignore_index", "label_smoothing", "options"}

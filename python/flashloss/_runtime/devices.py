@@ -4,7 +4,8 @@ import functools
 
 import torch
 
-from .._torch.compiler import only_inlined, runs_while_tracing, without_dispatch_modes
+from .._torch.compiler import only_inlined, runs_while_tracing
+from .._torch.eager import without_dispatch_modes
 from .library import NO_KERNELS
 
 

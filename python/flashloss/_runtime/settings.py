@@ -1,5 +1,9 @@
-"""Process-wide switches that trade speed against memory or host syncs."""
+"""Process-wide switches that trade speed against memory or host syncs.
 
+The keywords of `configure` are the only list of them. Each is a switch or a count of bytes.
+"""
+
+import inspect
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -8,8 +12,6 @@ from _flashloss_autoload import read_byte_count, read_switch
 from .._torch.compiler import uncompiled
 from .library import ops
 
-_SWITCHES = ("one_pass_gradient", "check_targets", "skip_ignored_tokens", "compiled_code")
-_BYTE_COUNTS = ("max_saved_bytes",)
 _UNSET = -1
 
 # The native library keeps the others.
@@ -25,7 +27,7 @@ def read_setting(name: str) -> Any:
 
 
 @uncompiled
-def _write_setting(name: str, value: int | None) -> None:
+def write_setting(name: str, value: int | None) -> None:
     number = _UNSET if value is None else int(value)
     if name in _kept_here:
         _kept_here[name] = number
@@ -35,7 +37,7 @@ def _write_setting(name: str, value: int | None) -> None:
 
 def settings() -> dict[str, Any]:
     """Returns the present value of each argument of `configure`."""
-    return {name: read_setting(name) for name in (*_SWITCHES, *_BYTE_COUNTS)}
+    return {name: read_setting(name) for name in _NAMES}
 
 
 @uncompiled
@@ -63,16 +65,18 @@ def configure(
         max_saved_bytes: How much a head may keep for its backward, to save it a GEMM. Until this
             is set, the head chooses, and `settings` shows None.
     """
-    values = one_pass_gradient, check_targets, skip_ignored_tokens, compiled_code, max_saved_bytes
-    wanted = zip((*_SWITCHES, *_BYTE_COUNTS), values, strict=True)
-    changes = {name: value for name, value in wanted if value is not None}
+    changes = {name: value for name, value in locals().items() if value is not None}
     for name, value in changes.items():
         _check(name, value)
     restore = ExitStack()
     for name, value in changes.items():
-        restore.callback(_write_setting, name, read_setting(name))
-        _write_setting(name, value)
+        restore.callback(write_setting, name, read_setting(name))
+        write_setting(name, value)
     return restore
+
+
+_NAMES = tuple(inspect.signature(configure).parameters)
+_SWITCHES = tuple(name for name in _NAMES if configure.__annotations__[name] == bool | None)
 
 
 def _check(name: str, value: Any) -> None:
@@ -90,4 +94,4 @@ def _from_environment(name: str) -> Any:
     return read(f"FLASHLOSS_{name.upper()}")
 
 
-configure(**{name: _from_environment(name) for name in (*_SWITCHES, *_BYTE_COUNTS)})
+configure(**{name: _from_environment(name) for name in _NAMES})

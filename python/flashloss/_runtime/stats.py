@@ -6,15 +6,17 @@ The native library counts the overridden aten operators. The routes written in P
 import json
 import warnings
 from collections import Counter
-from typing import Literal, TypedDict, get_args
+from typing import TypedDict
+
+from _flashloss_autoload import INTEGRATIONS
 
 from .._torch.compiler import runs_while_tracing, uncompiled
 from .library import ops
 
-Route = Literal["torch.compile", "fuse_head", "transformers", "trl", "linear_cross_entropy"]
+_ROUTES = ("torch.compile", "fuse_head", *INTEGRATIONS, "linear_cross_entropy")
 
 # The calls of each route, by the reason of their fallback. Fused calls have the reason None.
-_calls: dict[Route, Counter[str | None]] = {route: Counter() for route in get_args(Route)}
+_calls: dict[str, Counter[str | None]] = {route: Counter() for route in _ROUTES}
 
 
 class OperatorStats(TypedDict):
@@ -23,13 +25,13 @@ class OperatorStats(TypedDict):
 
 
 @runs_while_tracing
-def count_fused(route: Route) -> None:
+def count_fused(route: str) -> None:
     """Counts a call that we served. Compiled code is counted when it is traced, not run."""
     _calls[route][None] += 1
 
 
 @runs_while_tracing
-def count_fallback(route: Route, reason: str, warning: str | None = None) -> None:
+def count_fallback(route: str, reason: str, warning: str | None = None) -> None:
     """Counts a call that we left to stock code. The first for each reason gives `warning`."""
     _calls[route][reason] += 1
     if _calls[route][reason] == 1 and warning is not None:

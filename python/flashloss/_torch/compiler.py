@@ -1,17 +1,16 @@
-"""Every private name of torch that flashloss needs in order to work with torch.compile."""
+"""Torch's private names for hooking into torch.compile, and for asking Dynamo about its trace."""
 
 import functools
 import importlib
-import operator
 import pkgutil
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import torch
-from torch.fx import GraphModule, Node
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.fx import GraphModule
 
+from .eager import version_of
 from .imports import when_imported
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -37,24 +36,10 @@ _NAMES = (
     "torch._guards:TracingContext.try_get",
     "torch._subclasses:FakeTensor",
 )
-# Parts of the names of nodes that change a state which `Timeline` does not follow.
-_UNSEEN_EFFECTS = (
-    "autocast event _foreach_ _fused_ hook inference_mode _set_ storage stream triton_kernel"
-).split()
-_CHUNKED_HEAD = "torch_nn._linear_cross_entropy_batch_chunked"
-_CHUNKED_HEAD_ARGUMENTS = [
-    ("input", "linear_weight", "target", "linear_bias", "weight", *rest.split())
-    for rest in (
-        "ignore_index batch_chunk_size acc_policy acc_dtype",
-        "reduction ignore_index label_smoothing batch_chunk_size acc_policy acc_dtype "
-        "allow_retain_graph compute_input_grad compute_linear_weight_grad compute_linear_bias_grad",
-    )
-]
-_TRANSFORMS = ("_increment_nesting", "_enter_dual_level")
 
 
 @functools.cache
-def _warn_once() -> None:
+def warn_once() -> None:
     warnings.warn(
         f"torch {torch.__version__} has moved a private name that flashloss needs, so "
         "torch.compile runs as stock",
@@ -67,7 +52,7 @@ def _exist(*names: str) -> bool:
         for name in names:
             pkgutil.resolve_name(name)
     except (AttributeError, ImportError):
-        _warn_once()
+        warn_once()
         return False
     return True
 
@@ -84,9 +69,6 @@ def runs_while_tracing(function: _Function) -> _Function:
 @runs_while_tracing
 def knows_dynamo() -> bool:
     return _exist(*_NAMES)
-
-
-# ---- Patches
 
 
 def uncompiled(function: _Function) -> _Function:
@@ -115,7 +97,12 @@ def only_inlined(function: _Function) -> _Function:
     return function
 
 
-def put_build_in_cache_keys(build_identity: Callable[[], str]) -> None:
+def hook_into_compiler(compile_graph: Callable[..., Any], identity: Callable[[], str]) -> None:
+    when_imported("torch._dynamo", lambda: intercept_graphs(compile_graph))
+    when_imported("torch._inductor.codecache", lambda: _put_build_in_cache_keys(identity))
+
+
+def _put_build_in_cache_keys(build_identity: Callable[[], str]) -> None:
     """The keys of Inductor's and AOTAutograd's caches hold an operator's name, but not its body."""
     if not _exist("torch._inductor.codecache:FxGraphHashDetails"):
         return
@@ -178,8 +165,7 @@ def last_traced_node() -> str:
 def writes_traced_to(node_name: str) -> int:
     """How often the trace has so far written to the result of a node of the current graph."""
     (node,) = (each for each in _current_frame().output.graph.nodes if each.name == node_name)
-    tensor = node.meta["example_value"]
-    return 0 if tensor.is_inference() else tensor._version
+    return version_of(node.meta["example_value"])
 
 
 def break_graph(reason: str) -> NoReturn:
@@ -215,115 +201,6 @@ def is_tracing() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 
 
-def is_watched() -> bool:
-    """Whether a tracer, a dispatch mode or a transform sees this thread's operators."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-    )
-
-
-def hooks_saved_tensors() -> bool:
-    """Whether a checkpoint, or the like, takes what this thread saves for a backward."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-
-
 def without_torch_function() -> Any:
     """Dynamo has already applied every `__torch_function__` to the nodes of its graph."""
     return torch._C.DisableTorchFunction()
-
-
-without_dispatch_modes = _disable_current_modes
-
-
-# ---- Example values
-
-
-def is_plain(value: Any) -> bool:
-    """Whether `value` is, or stands for, an ordinary dense tensor."""
-    return (
-        type(value) in (torch._subclasses.FakeTensor, torch.Tensor, torch.nn.Parameter)
-        and value.layout == torch.strided
-        and not value.is_nested
-        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
-    )
-
-
-def was_written(tensor: torch.Tensor) -> bool:
-    """Whether an operation may have written to it, through any view, while Dynamo traced."""
-    return tensor.is_inference() or tensor._version > 0
-
-
-def hint(number: Any) -> Any:
-    """The value that a number has in the call being compiled, or None. This adds no guard."""
-    if isinstance(number, (torch.SymInt, torch.SymFloat)):
-        return number.node.hint
-    return number if isinstance(number, (int, float)) else None
-
-
-# ---- Nodes
-
-
-def _target_name(node: Node) -> str:
-    return str(node.target) if node.op == "call_method" else getattr(node.target, "__name__", "")
-
-
-def subgraph_of(node: Any) -> GraphModule | None:
-    """The body of a higher-order operator, if that is what `node` stands for."""
-    if not isinstance(node, Node) or node.op != "get_attr":
-        return None
-    value = getattr(node.graph.owning_module, str(node.target), None)
-    return value if isinstance(value, GraphModule) else None
-
-
-def sets_grad_mode(node: Node) -> bool:
-    return node.target is torch._C._set_grad_enabled
-
-
-def enters_autocast(node: Node) -> bool:
-    return node.target is torch.amp._enter_autocast
-
-
-def leaves_autocast(node: Node) -> bool:
-    return node.target is torch.amp._exit_autocast
-
-
-def switches_mode(node: Node) -> bool:
-    return sets_grad_mode(node) or enters_autocast(node) or leaves_autocast(node)
-
-
-def has_unseen_effects(node: Node) -> bool:
-    if subgraph := subgraph_of(node):
-        return any(has_unseen_effects(n) or hides_writes(n) for n in subgraph.graph.nodes)
-    schema = getattr(getattr(node.target, "default", node.target), "_schema", None)
-    is_named = any(word in _target_name(node) for word in _UNSEEN_EFFECTS)
-    return (is_named and not switches_mode(node)) or (schema is not None and schema.is_mutable)
-
-
-def hides_writes(node: Node) -> bool:
-    """Whether a write may leave a tensor's version as it was: through `.data`, or by a reset."""
-    return _target_name(node) == "_get_data_attr" or "version" in _target_name(node)
-
-
-def starts_transform(node: Node) -> bool:
-    return "autocast" not in _target_name(node) and _target_name(node).endswith(_TRANSFORMS)
-
-
-def chunked_head_call(node: Node) -> tuple[Node, dict[str, Any]] | None:
-    """If `node` is the loss of `F.linear_cross_entropy`'s chunked path: its call and arguments."""
-    is_first_result = node.target is operator.getitem and node.args[1:] == (0,)
-    call: Any = node.args[0] if is_first_result else node
-    if not str(getattr(call, "target", "")).startswith(_CHUNKED_HEAD):
-        return None
-    if is_first_result == isinstance(call.meta.get("example_value"), torch.Tensor):
-        return None
-    names = [argument.name for argument in call.target._schema.arguments]
-    if tuple(names) not in _CHUNKED_HEAD_ARGUMENTS:
-        _warn_once()
-        return None
-    return call, dict(zip(names, call.args, strict=False)) | dict(call.kwargs)
-
-
-def is_checkpoint(node: Node) -> bool:
-    return _target_name(node) == "tag_activation_checkpoint"

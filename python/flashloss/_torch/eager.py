@@ -1,9 +1,10 @@
-"""The private functions of torch that `fuse_head` needs. If one has moved, no call is fused."""
+"""Torch's private names that eager code needs. If a looked-up one has moved, no head is fused."""
 
 import pkgutil
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 HAS_MOVED = f"torch {torch.__version__} has moved a private name that flashloss needs"
 moved: list[str] = []
@@ -25,8 +26,12 @@ make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")
 next_node_number = _find("torch.autograd:_get_sequence_nr")
 no_torch_function = _find("torch:_C._disabled_torch_function_impl")
 outside_dynamo = _find("torch:_disable_dynamo")
+private_queries = [
+    _find(f"torch:Tensor._{n}") for n in ("base.__get__", "version.__get__", "is_view")
+]
 swap_contents = _find("torch:_C._swap_tensor_impl")
 tree_map_only = _find("torch.utils._pytree:tree_map_only")
+without_dispatch_modes = _disable_current_modes
 without_python_dispatch = _find("torch.utils._mode_utils:no_dispatch")
 without_subclass_functions = _find("torch:_C.DisableTorchFunctionSubclass")
 
@@ -42,3 +47,54 @@ def is_transformed() -> bool:
 
 def active_saved_tensor_hooks() -> Any:
     return _top_hooks(False)
+
+
+def is_watched() -> bool:
+    """Whether a tracer, a dispatch mode or a transform sees this thread's operators."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or _functorch_is_active()
+        or torch._C._get_tracing_state()
+    )
+
+
+def hooks_saved_tensors() -> bool:
+    """Whether a checkpoint, or the like, takes what this thread saves for a backward."""
+    return _top_hooks(True) is not None
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `value` is, or stands for, an ordinary dense tensor."""
+    return (
+        type(value) in (torch._subclasses.FakeTensor, torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and not value.is_nested
+        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    )
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often it has been written to. Nothing counts that for an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def running_node_number() -> int | None:
+    """The number of the autograd node that this thread is running."""
+    node = current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    return list(module._forward_hooks.values())
+
+
+def has_other_hooks(module: torch.nn.Module) -> bool:
+    """Whether anything but its own forward hooks waits for its output, or for the gradient."""
+    everywhere = torch.nn.modules.module
+    return bool(
+        module._backward_hooks
+        or module._backward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+    )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib.machinery import PathFinder
 from types import ModuleType
 
-from .._runtime.stats import Route, count_fallback
+from .._runtime.stats import count_fallback
 from .._torch.imports import when_imported
 
 
@@ -24,7 +24,7 @@ class Patch:
 
     def __init__(
         self,
-        library: Route,
+        library: str,
         module: str,
         change: Callable[[ModuleType], Callable[[], None]],
         part: str | None = None,

@@ -4,18 +4,16 @@ import torch
 from torch import Tensor
 
 from .._losses.distillation import distillation_loss, linear_distillation_loss
-from .._runtime.stats import count_fallback, count_fused
 from ._trl_internals import DivergenceRequest, GkdRequest
 from ._trl_operands import cast_obstacle, obstacle_in
 
 
-def serve_divergence(request: DivergenceRequest) -> tuple[Tensor, Tensor] | None:
+def serve_divergence(request: DivergenceRequest) -> tuple[Tensor, Tensor] | str:
     student, teacher = request[0:3], request[3:6]
     obstacle = obstacle_in([*student, *teacher], list(request[7:]))
     obstacle = obstacle or cast_obstacle(*student) or cast_obstacle(*teacher)
     if obstacle is not None:
-        count_fallback("trl", obstacle)
-        return None
+        return obstacle
     teacher_bias = request.teacher_bias
     stats = linear_distillation_loss(
         request.student_hidden,
@@ -34,11 +32,10 @@ def serve_divergence(request: DivergenceRequest) -> tuple[Tensor, Tensor] | None
         reduction="none",
         return_stats=True,
     )
-    count_fused("trl")
     return stats.loss.float(), stats.entropy.detach().float()
 
 
-def _gkd_obstacle(request: GkdRequest) -> str | None:
+def serve_gkd_loss(request: GkdRequest) -> Tensor | str:
     student, teacher, labels = request[:3]
     if request.num_items_in_batch is None and request.reduction not in ("batchmean", "sum"):
         return "a reduction over classes"
@@ -48,29 +45,20 @@ def _gkd_obstacle(request: GkdRequest) -> str | None:
         labels is not None and labels.shape != student.shape[:-1]
     ):
         return "shape"
-    return obstacle_in([student, teacher], [request.temperature])
-
-
-def serve_gkd_loss(request: GkdRequest) -> Tensor | None:
-    obstacle = _gkd_obstacle(request)
-    if obstacle is not None:
-        count_fallback("trl", obstacle)
-        return None
-    student = request.student_logits
-    mask = None if request.labels is None else request.labels.to(student.device) != -100
+    if obstacle := obstacle_in([student, teacher], [request.temperature]):
+        return obstacle
+    mask = None if labels is None else labels.to(student.device) != -100
     divisor = request.num_items_in_batch
     if divisor is None and request.reduction == "batchmean":
         divisor = max(len(student), 1) if mask is None else mask.sum().clamp(min=1)
     if isinstance(divisor, Tensor):
         divisor = divisor.to(student.device).reshape(())
-    loss = distillation_loss(
+    return distillation_loss(
         student,
-        request.teacher_logits,
+        teacher,
         beta=request.beta,
         temperature=request.temperature,
         mask=mask,
         reduction="sum" if divisor is None else "mean",
         normalizer=divisor,
     )
-    count_fused("trl")
-    return loss

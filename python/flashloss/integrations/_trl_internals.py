@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .._runtime.stats import count_fallback, count_fused
 from ._patch import HasMoved
 
 MODULE = "trl.trainer.utils"
@@ -90,10 +91,11 @@ class GkdRequest(NamedTuple):
     """The divisor, whatever the reduction."""
 
 
-# These send a request to `serve`, and to TRL's own code if that gives None. Each returns its undo.
+# These send a request to `serve`, and to TRL's own code if that gives the reason for a fallback in
+# place of a reply. Each returns its undo.
 
 
-def replace_head(module: ModuleType, serve: Callable[[Request], Reply | None]) -> _Undo:
+def replace_head(module: ModuleType, serve: Callable[[Request], Reply | str]) -> _Undo:
     fields = getattr(getattr(module, "FusedCausalLMOutput", None), "__annotations__", ())
     if tuple(fields) != ("loss", *Reply._fields, "label_mask", "aux_loss"):
         raise HasMoved(f"{_FUNCTION} gives other results")
@@ -101,12 +103,12 @@ def replace_head(module: ModuleType, serve: Callable[[Request], Reply | None]) -
 
 
 def replace_divergence(
-    module: ModuleType, serve: Callable[[DivergenceRequest], tuple[Tensor, Tensor] | None]
+    module: ModuleType, serve: Callable[[DivergenceRequest], tuple[Tensor, Tensor] | str]
 ) -> _Undo:
     return _replace_function(module, "ChunkedDivergenceFunction", DivergenceRequest, serve)
 
 
-def replace_gkd_loss(module: ModuleType, serve: Callable[[GkdRequest], Tensor | None]) -> _Undo:
+def replace_gkd_loss(module: ModuleType, serve: Callable[[GkdRequest], Tensor | str]) -> _Undo:
     trainer, name = getattr(module, "GKDTrainer", None), "generalized_jsd_loss"
     original = inspect.getattr_static(trainer, name, None)
     if not isinstance(original, staticmethod):
@@ -136,6 +138,10 @@ def _diverted(
         bound = signature.bind(*arguments, **keywords)
         bound.apply_defaults()
         reply = serve(request(*bound.args))
-        return stock(*arguments, **keywords) if reply is None else reply
+        if isinstance(reply, str):
+            count_fallback("trl", reply)
+            return stock(*arguments, **keywords)
+        count_fused("trl")
+        return reply
 
     return call

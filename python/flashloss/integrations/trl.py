@@ -8,7 +8,6 @@ from torch import Tensor
 
 from .._losses.class_losses import linear_cross_entropy
 from .._losses.log_probs import linear_log_probs
-from .._runtime.stats import count_fallback, count_fused
 from . import _trl_internals as internals
 from ._patch import Patch
 from ._trl_distillation import serve_divergence, serve_gkd_loss
@@ -23,34 +22,24 @@ def enable() -> None:
 
     A request that we cannot serve goes to TRL's own code, and `stats()["trl"]` gives the reason.
     """
-    for patch in (_PATCH, *_DISTILLATION_PATCHES):
+    for patch in _PATCHES:
         patch.enable()
 
 
 def disable() -> None:
     """Gives TRL's trainers their own head back."""
-    for patch in (_PATCH, *_DISTILLATION_PATCHES):
+    for patch in _PATCHES:
         patch.disable()
 
 
-def _obstacle(request: Request) -> str | None:
+def _serve(request: Request) -> Reply | str:
     if request.support_ids is not None:
         return "support_ids"
     if not set(request.outputs) <= set(Reply._fields):
         return "an unknown output"
     scaling = [request.logit_scale, request.temperature, request.final_logit_softcapping]
     head = request.hidden, request.weight, request.bias
-    return obstacle_in([*head], scaling) or cast_obstacle(*head)
-
-
-def _serve(request: Request) -> Reply | None:
-    obstacle = _obstacle(request)
-    if obstacle is not None:
-        count_fallback("trl", obstacle)
-        return None
-    reply = _reply(request)
-    count_fused("trl")
-    return reply
+    return obstacle_in([*head], scaling) or cast_obstacle(*head) or _reply(request)
 
 
 def _chunk_size(request: Request) -> int | None:
@@ -126,8 +115,8 @@ def _mean_logits(request: Request) -> Tensor:
     return logits * (request.logit_scale / request.temperature)
 
 
-_PATCH = Patch("trl", internals.MODULE, partial(internals.replace_head, serve=_serve))
-_DISTILLATION_PATCHES = (
+_PATCHES = (
+    Patch("trl", internals.MODULE, partial(internals.replace_head, serve=_serve)),
     Patch(
         "trl",
         internals.DISTILLATION_MODULE,

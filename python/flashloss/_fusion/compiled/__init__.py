@@ -1,15 +1,9 @@
-"""What flashloss does inside torch.compile. None of it loads until the program uses the compiler.
-
-`rewrite` drives the rest. `patterns` finds a loss, `absorption` widens it towards the head,
-`policy` decides whether it is worth serving, `replacement` swaps it for our call, and `lifting`
-moves that call out of the graph. `waiting` limits what such calls hold.
-"""
+"""The front end that rewrites graphs. None of it loads until the program uses torch.compile."""
 
 from typing import Any
 
-from ..._runtime import library
-from ..._torch.compiler import intercept_graphs, put_build_in_cache_keys
-from ..._torch.imports import when_imported
+from ..._runtime.library import build_identity
+from ..._torch.compiler import hook_into_compiler
 
 
 def _compile_graph(*arguments: Any) -> Any:
@@ -18,7 +12,4 @@ def _compile_graph(*arguments: Any) -> Any:
     return compile_graph(*arguments)
 
 
-when_imported("torch._dynamo", lambda: intercept_graphs(_compile_graph))
-when_imported(
-    "torch._inductor.codecache", lambda: put_build_in_cache_keys(lambda: library.build_identity())
-)
+hook_into_compiler(_compile_graph, build_identity)

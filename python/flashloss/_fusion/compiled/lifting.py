@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from ..._torch.compiler import hint, is_plain, without_torch_function
+from ..._torch.compiler import without_torch_function
+from ..._torch.eager import is_plain
+from ..._torch.graphs import hint
 from .nodes import (
     ARITHMETIC,
     IN_PLACE_ARITHMETIC,

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from ..rules.steps import Scaling
+from ..rules.formula import Folded
+from ..rules.steps import Step
 from .nodes import count_elements, value_of
 
 NO_IGNORE_INDEX = -(2**31)
@@ -16,18 +17,34 @@ class Refusal(Exception):
     """The loss stays with Inductor. The message is the reason that `stats` gives."""
 
 
+class Link(NamedTuple):
+    """A node that is one step on the way to a loss."""
+
+    source: Node
+    step: Step
+    operand: Node | None
+
+
+def fold(start: Folded, links: list[Link]) -> Folded | None:
+    folded: Folded | None = start
+    for link in links:
+        folded = folded and folded.then(link.step)
+    return folded
+
+
 class Head(NamedTuple):
-    """The logits are `F.linear(hidden, weight, bias)[..., :classes]`."""
+    """The logits are `F.linear(hidden, weight, bias)`, followed by `links`."""
 
     hidden: Node
     weight: Node
     bias: Node | None
-    classes: int | None
     dtype: torch.dtype
     """The type of the matrix product, which autocast may have chosen."""
+    links: list[Link]
     absorbed: list[Node]
-    has_wide_bias: bool = False
-    """The bias is added in float32, after a product in 16 bits."""
+
+    def start(self) -> Folded:
+        return Folded(self.dtype, value_of(self.weight).dtype != self.dtype, self.bias is not None)
 
 
 @dataclass(eq=False)
@@ -48,10 +65,8 @@ class Loss:
     """The root is a log-probability."""
     gathered: Node | None = None
     """The rows from which the program picks the target, if it does so with `gather`."""
-    scaling: Scaling = field(default_factory=Scaling)
-    learned_scale: Node | None = None
-    """A 0-dim tensor that multiplies the logits, or divides them, before `scaling`."""
-    learned_scale_divides: bool = False
+    links: list[Link] = field(default_factory=list)
+    """The scales and the cap among the absorbed nodes."""
     token_slices: tuple[slice, ...] = ()
     """The part of the tokens of `logits` that `target` describes."""
     head: Head | None = None
@@ -68,7 +83,18 @@ class Loss:
             shape = (*shape[:-1], value_of(self.head.weight).shape[0])
         return count_elements(shape)
 
+    def all_links(self) -> list[Link]:
+        return [*self.head.links, *self.links] if self.head else self.links
+
+    def folded(self) -> Folded:
+        folded = fold(self.head.start() if self.head else Folded(), self.all_links())
+        assert folded is not None
+        return folded
+
+    def step_operands(self) -> list[Node]:
+        return [link.operand for link in self.all_links() if link.operand is not None]
+
     def operands(self) -> list[Node]:
         logits = self.head[:3] if self.head else [self.logits]
-        operands = *logits, self.target, self.weight, self.learned_scale
+        operands = *logits, self.target, self.weight, *self.step_operands()
         return [node for node in operands if node is not None]

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from ..._torch.compiler import hint
+from ..._torch.graphs import hint
+from ..rules.steps import NUMPY_KEYWORDS
 
 # Operations whose result may be the memory of their first argument.
 VIEWS = frozenset(
@@ -24,8 +25,6 @@ ARITHMETIC = frozenset(
 IN_PLACE_ARITHMETIC = frozenset("add_ div_ iadd imul isub itruediv mul_ sub_".split())
 # Newer releases record these attributes as operators.
 _TRANSPOSITIONS = {"aten.numpy_T": "T", "aten.mT": "mT"}
-# torch's functions also take NumPy's names for their arguments.
-_NUMPY_KEYWORDS = dict(a="input", x="input", x1="input", axis="dim", keepdims="keepdim")
 
 
 def value_of(argument: Any) -> Any:
@@ -59,7 +58,7 @@ def qualified_name(node: Node) -> str:
 
 def arguments_of(node: Node, **defaults: Any) -> dict[str, Any]:
     """A call's arguments by name, given the names and defaults in their order."""
-    keywords = {_NUMPY_KEYWORDS.get(name, name): value for name, value in node.kwargs.items()}
+    keywords = {NUMPY_KEYWORDS.get(name, name): value for name, value in node.kwargs.items()}
     return defaults | dict(zip(defaults, node.args, strict=False)) | keywords
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from ..._torch.compiler import chunked_head_call
+from ..._torch.graphs import chunked_head_call
 from .loss import Head, Loss, Refusal
 from .nodes import are_same_sizes, arguments_of, input_of, name_of, readers_of, value_of
 
@@ -69,7 +69,7 @@ def _read_chunked_head(node: Node, operator: Node, call: dict[str, Any]) -> Loss
     dtype = value_of(call["input"]).dtype
     if call["acc_policy"] == "accurate" and dtype.itemsize < 4:
         raise Refusal("acc_policy")
-    head = Head(call["input"], call["linear_weight"], call["linear_bias"], None, dtype, [operator])
+    head = Head(call["input"], call["linear_weight"], call["linear_bias"], dtype, [], [operator])
     return Loss(
         node,
         head.hidden,

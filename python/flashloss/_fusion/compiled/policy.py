@@ -14,8 +14,9 @@ import torch
 from torch.fx import Node
 
 from ..._runtime.settings import read_setting
-from ..._torch.compiler import hint, is_plain, was_written
-from ..rules.steps import Scaling
+from ..._torch.eager import is_plain
+from ..._torch.graphs import hint, was_written
+from ..rules.formula import Folded
 from .absorption import can_move, outside_readers
 from .loss import Head, Loss, Refusal
 from .nodes import (
@@ -115,7 +116,7 @@ def uses_head(loss: Loss, place: Place, is_lifted: bool) -> bool:
         return False
     if loss.reduction != "none" or not needs_gradient(loss.root):
         return True
-    if not any(map(needs_gradient, filter(None, (*loss.head[1:3], loss.learned_scale)))):
+    if not any(map(needs_gradient, filter(None, (*loss.head[1:3], *loss.step_operands())))):
         return True
     # Otherwise the backward needs the logits again, which costs a GEMM unless they were kept.
     fits = count * logits.element_size() <= (read_setting("max_saved_bytes") or 0)
@@ -145,8 +146,8 @@ def _head_is_smaller(loss: Loss, head: Head, is_lifted: bool) -> bool:
 def _works_in_float32(loss: Loss, head: Head) -> bool:
     """Whether a 16-bit head also needs its chunk in float32."""
     return (
-        head.has_wide_bias
-        or loss.learned_scale is not None
+        loss.folded().is_unrounded
+        or loss.folded().has_learned_scale
         or (loss.reduction == "none" and loss.label_smoothing != 0)
         or not value_of(head.hidden).is_cuda
     )
@@ -189,7 +190,7 @@ def uses_override(loss: Loss, is_lifted: bool) -> bool:
         and loss.head is None
         # For a loss of each token, that takes a trip more.
         and (loss.reduction != "none" or not may_hold_logits(loss))
-        and (loss.scaling, loss.learned_scale) == (Scaling(), None)
+        and loss.folded() == Folded()
         and (result.dtype == logits.dtype or logits.is_cuda)
         and (loss.class_dim == 1 or logits.ndim == 2 or is_contiguous(logits))
     )

@@ -1,104 +1,94 @@
 """Puts one node of ours in the place of a loss and of all that it absorbed."""
 
-import sys
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from ..._losses.class_losses import cross_entropy, linear_cross_entropy
+from ..._losses.class_losses import cross_entropy
 from ..._runtime.settings import read_setting
 from ..._torch.compiler import is_tracing
+from ..rules.formula import Folded, Formula
 from . import policy
 from .loss import Loss
 from .nodes import value_of
 from .waiting import is_gradient_waiting, note_waiting_gradient
 
 
+class _Recipe(NamedTuple):
+    """All of a loss but its tensors. `Loss` and `policy` say more."""
+
+    start: Folded
+    steps: list[Any]
+    """Each `operand` is a position among the call's operands."""
+    class_dim: int
+    token_slices: tuple[slice, ...]
+    options: dict[str, Any]
+    uses_override: bool
+    may_hold_logits: bool
+    negated: bool
+    result_dims: int
+    result_dtype: torch.dtype
+
+
+# By their `repr`, which an operator can take, and which puts them into the keys of caches.
+_recipes: dict[str, _Recipe] = {}
+
+
 def run_loss(
     input: Tensor,
-    target: Tensor,
     head_weight: Tensor | None,
     head_bias: Tensor | None,
-    head_classes: int | None,
-    head_dtype: torch.dtype | None,
-    has_wide_bias: bool,
-    uses_override: bool,
-    may_hold_logits: bool,
-    class_dim: int,
-    token_bounds: list[int],
+    target: Tensor,
     weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    label_smoothing: float,
-    logit_scale: float,
-    learned_scale: Tensor | None,
-    learned_scale_divides: bool,
-    softcap: float | None,
-    negated: bool,
-    result_dims: int,
-    result_dtype: torch.dtype,
+    operands: list[Tensor],
+    recipe_name: str,
 ) -> Tensor:
-    """`input` is the logits, or with a head the hidden states. `Loss` and `policy` say more."""
-    device, samples = input.device.type, list(input.shape)
-    del samples[class_dim]
-    part = tuple(map(slice, token_bounds[::2], token_bounds[1::2]))
+    """`input` is the logits, or with a head the hidden states."""
+    recipe = _recipes[recipe_name]
+    options, part, reduction = recipe.options, recipe.token_slices, recipe.options["reduction"]
+    formula = _replay(recipe, input, head_weight, head_bias, operands)
+    samples = list(formula.input.shape)
+    del samples[recipe.class_dim]
     if part:  # Ignore the other tokens, since a slice of the logits costs a copy of their gradient.
-        labels = target.new_full(samples, ignore_index)
+        labels = target.new_full(samples, options["ignore_index"])
         labels[part] = target.reshape(labels[part].shape)
     else:
         labels = target.reshape(samples)
-    scale: Tensor | float = logit_scale
-    if learned_scale is not None:
-        factor = learned_scale.double()
-        scale = logit_scale / factor if learned_scale_divides else logit_scale * factor
-    options: dict = {
-        "ignore_index": ignore_index,
-        "reduction": reduction,
-        "label_smoothing": label_smoothing,
-        "logit_scale": scale,
-        "softcap": softcap,
-    }
     if head_weight is not None:
-        assert head_dtype is not None
-        # These copies are what stock's backward reads, so a program may write to the originals.
-        hidden, matrix = input.to(head_dtype), head_weight.to(head_dtype)
-        if head_bias is not None:
-            head_bias = head_bias.flatten().to(torch.float32 if has_wide_bias else head_dtype)
-            head_bias = head_bias[:head_classes].clone()
-        if head_classes is not None:
-            matrix = matrix[:head_classes]
-        # Only under autocast does the head take a bias of another type.
-        with torch.autocast(device, head_dtype if has_wide_bias else None, enabled=has_wide_bias):
-            loss = linear_cross_entropy(
-                hidden,
-                matrix,
-                labels,
-                linear_bias=head_bias,
-                logits_dtype=torch.float32 if has_wide_bias else None,
-                max_saved_bytes=_bytes_to_keep(hidden, matrix, reduction),
-                weight=weight,
-                **options,
-            )
-    elif uses_override and not (may_hold_logits and is_gradient_waiting()):
-        rows = (input.flatten(0, -2), labels.flatten()) if class_dim == -1 else (input, labels)
+        saved_bytes = _bytes_to_keep(formula.input, formula.weight, reduction)
+        loss = formula.head_loss(labels, weight=weight, max_saved_bytes=saved_bytes, **options)
+    elif recipe.uses_override and not (recipe.may_hold_logits and is_gradient_waiting()):
+        is_last = recipe.class_dim == -1
+        rows = (input.flatten(0, -2), labels.flatten()) if is_last else (input, labels)
+        weight = None if weight is None else weight.to(recipe.result_dtype)
         # CUDA's autocast asks the override for a float32 loss, and makes no copy of the logits.
-        with torch.autocast(device, enabled=result_dtype != input.dtype):
-            loss = F.cross_entropy(
-                *rows,
-                None if weight is None else weight.to(result_dtype),
-                ignore_index=ignore_index,
-                reduction=reduction,
-                label_smoothing=label_smoothing,
-            )
+        with torch.autocast(input.device.type, enabled=recipe.result_dtype != input.dtype):
+            loss = F.cross_entropy(*rows, weight, **options)
         note_waiting_gradient(loss)
         loss = loss.view(samples) if reduction == "none" else loss
     else:
-        loss = cross_entropy(input, labels, weight, dim=class_dim, inplace_backward=True, **options)
+        options = options | formula.scaling() | {"dim": recipe.class_dim}
+        loss = cross_entropy(input, labels, weight, inplace_backward=True, **options)
     if reduction == "none":
-        loss = (loss[part] if part else loss).reshape(target.shape[:result_dims]).contiguous()
-    return (-loss if negated else loss).to(result_dtype)
+        loss = (loss[part] if part else loss).reshape(target.shape[: recipe.result_dims])
+    return (-loss if recipe.negated else loss).contiguous().to(recipe.result_dtype)
+
+
+def _replay(recipe: _Recipe, input: Any, weight: Any, bias: Any, operands: list[Tensor]) -> Formula:
+    dtype = recipe.start.head_dtype
+    formula: Any = Formula(recipe.start, input)
+    if dtype is not None:
+        # These copies are what stock's backward reads, so a program may write to the originals.
+        bias = None if bias is None else bias.to(dtype, copy=True)
+        formula = Formula(recipe.start, input.to(dtype), weight.to(dtype), bias)
+    for step in recipe.steps:
+        if hasattr(step, "operand"):
+            step = step._replace(operand=operands[step.operand].clone())
+        formula = formula.then(step)
+    return formula
 
 
 def _bytes_to_keep(hidden: Tensor, weight: Tensor, reduction: str) -> int | None:
@@ -120,34 +110,32 @@ LOSS_OPERATOR = torch.ops.flashloss_compile.loss.default
 def replace(loss: Loss, is_lifted: bool) -> Node:
     """Returns the new node. The absorbed nodes stay, in case that others use them."""
     root, head, result = loss.root, loss.head, value_of(loss.root)
-    bounds = [
-        bound
-        for part in loss.token_slices
-        for bound in (part.start or 0, sys.maxsize if part.stop is None else part.stop)
+    operands = loss.step_operands()
+    steps = [
+        step if operand is None else cast(Any, step)._replace(operand=operands.index(operand))
+        for _, step, operand in loss.all_links()
     ]
-    options = loss.scaling.options()
-    arguments = (
-        head.hidden if head else loss.logits,
-        loss.target,
-        *((head.weight, head.bias, head.classes, head.dtype) if head else [None] * 4),
-        head is not None and head.has_wide_bias,
+    options = {
+        # These guard the frame on a symbolic value, as stock's operator does.
+        "ignore_index": int(value_of(loss.ignore_index)),
+        "label_smoothing": float(value_of(loss.label_smoothing)),
+        "reduction": loss.reduction,
+    }
+    recipe = _Recipe(
+        head.start() if head else Folded(),
+        steps,
+        loss.class_dim,
+        loss.token_slices,
+        options,
         policy.uses_override(loss, is_lifted),
         policy.may_hold_logits(loss),
-        loss.class_dim,
-        bounds,
-        loss.weight,
-        # These guard the frame on a symbolic value, as stock's operator does.
-        int(value_of(loss.ignore_index)),
-        loss.reduction,
-        float(value_of(loss.label_smoothing)),
-        options["logit_scale"],
-        loss.learned_scale,
-        loss.learned_scale_divides,
-        options["softcap"],
         loss.negated,
         result.ndim,
         result.dtype,
     )
+    _recipes[repr(recipe)] = recipe
+    logits = head[:3] if head else (loss.logits, None, None)
+    arguments = *logits, loss.target, loss.weight, operands, repr(recipe)
     with root.graph.inserting_before(root):
         node = root.graph.call_function(LOSS_OPERATOR, arguments)
     node.meta = dict(root.meta)

@@ -10,7 +10,7 @@ from ..._override.switch import is_enabled
 from ..._runtime.devices import device_obstacle
 from ..._runtime.settings import read_setting
 from ..._runtime.stats import count_fallback, count_fused
-from ..._torch import compiler as torch_internals
+from ..._torch import compiler, graphs
 from . import policy
 from .absorption import absorb
 from .lifting import Tail, can_lift
@@ -76,11 +76,11 @@ def _plan_graphs(
     place = policy.Place(uses_cuda_graphs, is_checkpointed=False)
     losses = _find_losses(module, outcomes)
     calls = [n for n in module.graph.nodes if policy.direct_call_gains_by_lifting(n, place)]
-    if any(map(torch_internals.starts_transform, module.graph.nodes)):
+    if any(map(graphs.starts_transform, module.graph.nodes)):
         outcomes += [(_device_of(loss.root), "transform") for loss in losses]
         return
     if losses or calls:
-        torch_internals.guard_frame_on(__name__, "choices", "now")
+        compiler.guard_frame_on(__name__, "choices", "now")
     if not read_setting("compiled_code"):
         outcomes += [(_device_of(loss.root), "compiled_code is off") for loss in losses]
         return
@@ -99,8 +99,8 @@ def _device_of(node: Node) -> str:
 
 
 def _checkpointed_regions(module: GraphModule) -> Iterator[GraphModule]:
-    for node in filter(torch_internals.is_checkpoint, module.graph.nodes):
-        if region := torch_internals.subgraph_of(node.args[0]):
+    for node in filter(graphs.is_checkpoint, module.graph.nodes):
+        if region := graphs.subgraph_of(node.args[0]):
             yield region
             yield from _checkpointed_regions(region)
 
@@ -201,7 +201,7 @@ def _erase_unused(graph: Graph, candidates: Collection[Node]) -> None:
             continue
         value = value_of(node)
         is_symbol = isinstance(value, (torch.SymInt, torch.SymFloat))
-        is_known_symbol = is_symbol and torch_internals.hint(value) is not None
+        is_known_symbol = is_symbol and graphs.hint(value) is not None
         is_size = is_size_query(node) or (name_of(node) == "getitem" and isinstance(value, int))
         if node in candidates or is_known_symbol or is_size:
             graph.erase_node(node)
@@ -211,7 +211,7 @@ def _counting(compiled: Compiled, outcomes: Outcomes) -> Compiled:
     outcomes = [(device, reason) for device, reason in outcomes if device in ("cuda", "cpu")]
 
     def run(*inputs: Any) -> Any:
-        if not torch_internals.is_tracing():  # DDP runs each compiled part on fake tensors.
+        if not compiler.is_tracing():  # DDP runs each compiled part on fake tensors.
             for device, reason in outcomes:
                 if reason is None:
                     count_fused("torch.compile")

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from ..._torch import compiler as torch_internals
+from ..._torch import graphs
+from ..._torch.eager import is_plain
 from .nodes import (
     ARITHMETIC,
     IN_PLACE_ARITHMETIC,
@@ -49,7 +50,7 @@ class Timeline:
         self.nodes = list(graph.nodes)
         self.end = self.nodes[-1]
         self._positions = {node: position for position, node in enumerate(self.nodes)}
-        self._sees_writes = not any(map(torch_internals.hides_writes, self.nodes))
+        self._sees_writes = not any(map(graphs.hides_writes, self.nodes))
         self._redefined = {
             id(value_of(input_of(node))) for node in self.nodes if name_of(node) in _REDEFINITIONS
         }
@@ -72,7 +73,7 @@ class Timeline:
         return any(
             _changes_state(node)
             or not self._sees_writes
-            or torch_internals.was_written(alias)
+            or graphs.was_written(alias)
             or name_of(node).endswith(_WRITERS_OF_STATISTICS)
             for node in self._between(first, last)
             for alias in _writable_by(node)
@@ -84,17 +85,17 @@ class Timeline:
 
 
 def _mode_after(node: Node, mode: Mode) -> Mode:
-    if torch_internals.sets_grad_mode(node):
+    if graphs.sets_grad_mode(node):
         return mode._replace(grad_enabled=bool(node.args[0]))
-    if torch_internals.enters_autocast(node):
+    if graphs.enters_autocast(node):
         return mode._replace(autocasts=(*mode.autocasts, node.args))
-    if torch_internals.leaves_autocast(node):
+    if graphs.leaves_autocast(node):
         return mode._replace(autocasts=mode.autocasts[:-1])
     return mode
 
 
 def _changes_state(node: Node) -> bool:
-    return name_of(node) in _REDEFINITIONS or torch_internals.has_unseen_effects(node)
+    return name_of(node) in _REDEFINITIONS or graphs.has_unseen_effects(node)
 
 
 def _writable_by(node: Node) -> list[torch.Tensor]:
@@ -106,7 +107,7 @@ def _writable_by(node: Node) -> list[torch.Tensor]:
 
 
 def _may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    are_plain = torch_internals.is_plain(first) and torch_internals.is_plain(second)
+    are_plain = is_plain(first) and is_plain(second)
     return not are_plain or first.untyped_storage() is second.untyped_storage()
 
 
@@ -117,5 +118,5 @@ def _is_read_only(node: Node) -> bool:
         or qualified_name(node).startswith("flashloss")
         or is_size_query(node)
         or isinstance(value_of(node), (torch.SymInt, torch.SymFloat))
-        or torch_internals.switches_mode(node)
+        or graphs.switches_mode(node)
     )

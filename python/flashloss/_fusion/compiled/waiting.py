@@ -8,7 +8,8 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from ..._torch.compiler import hooks_saved_tensors, is_tracing
+from ..._torch.compiler import is_tracing
+from ..._torch.eager import hooks_saved_tensors
 
 
 class _Wait:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from ..._torch.compiler import break_graph, without_dispatch_modes
+from ..._torch.compiler import break_graph
 from ..._torch.eager import (
     current_autograd_node,
     forbid_data_pointer,
@@ -22,6 +22,8 @@ from ..._torch.eager import (
     outside_dynamo,
     swap_contents,
     tree_map_only,
+    version_of,
+    without_dispatch_modes,
     without_python_dispatch,
 )
 
@@ -34,7 +36,7 @@ class _Value:
 
 def _state(tensor: Tensor) -> tuple[int, int]:
     """What a write to the tensor changes, and what FSDP changes when it frees one."""
-    return 0 if tensor.is_inference() else tensor._version, tensor.untyped_storage().nbytes()
+    return version_of(tensor), tensor.untyped_storage().nbytes()
 
 
 class Tape:
@@ -94,12 +96,12 @@ class Tape:
 
 
 def _pack(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), tensor._version
+    return tensor.detach(), version_of(tensor)
 
 
 def _unpack(packed: tuple[Tensor, int]) -> Tensor:
     tensor, version = packed
-    if tensor._version != version:  # Autograd leaves this check to whoever installs hooks.
+    if version_of(tensor) != version:  # Autograd leaves this check to whoever installs hooks.
         raise RuntimeError(
             "a tensor that the gradient of fuse_head's logits needs has been modified by an "
             "inplace operation; change a copy of it instead"
@@ -211,7 +213,7 @@ class _LazyLinear(torch.autograd.Function):
         )
 
 
-def lazy_linear(input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Any:
+def lazy_linear(input: Tensor, weight: Tensor, bias: Tensor | None, dtype: Any) -> Any:
     """`F.linear` of the operands in `dtype`, as a `LazyTensor` with a new tape."""
     tape = Tape()
     with tape.recording():

@@ -1,8 +1,7 @@
-"""Which operations between a head and its cross entropy the loss can do itself.
+"""Reads what one operation does to logits whose last dimension holds the classes.
 
-`read_step` says what one operation does to logits whose last dimension holds the classes, and
-`Scaling` gathers the arithmetic steps into the loss's options. Nothing here computes with a tensor,
-so the rules serve a running model and the example values of a traced graph alike.
+Nothing here computes with a tensor, so the rules serve a running model and the example values of a
+traced graph alike. A step that has a tensor of its own calls it `operand`.
 """
 
 import math
@@ -24,7 +23,7 @@ class Scale(NamedTuple):
 class LearnedScale(NamedTuple):
     """Multiplies by a 0-dim tensor of any sign, or divides by it."""
 
-    value: Tensor
+    operand: Tensor
     divides: bool
 
 
@@ -54,43 +53,24 @@ class Slice(NamedTuple):
 class Select(NamedTuple):
     """Takes the rows at which a bool mask over the leading dimensions is true."""
 
-    mask: Tensor
+    operand: Tensor
 
 
 class Bias(NamedTuple):
-    """Adds one value for each class. `values` may have a wider type, and dimensions of size 1."""
+    """Adds one value for each class. `operand` may have a wider type, and dimensions of size 1."""
 
-    values: Tensor
-
-
-Step = Scale | LearnedScale | Tanh | Cast | Reshape | Slice | Select | Bias
+    operand: Tensor
+    sum_dtype: torch.dtype
 
 
-class Scaling(NamedTuple):
-    """`scale * logits`, or with a cap `cap * tanh(scale * logits)`."""
+class ClassesSecond(NamedTuple):
+    """Moves the classes to dimension 1, where `F.cross_entropy` wants them."""
 
-    scale: float = 1.0
-    cap: float | None = None
 
-    def then(self, step: Scale | Tanh) -> "Scaling | None":
-        """This followed by `step`, or None if the loss's options cannot express that."""
-        if isinstance(step, Tanh):
-            result = Scaling(self.scale, 1.0) if self.cap is None else None
-        elif self.cap is None:
-            result = Scaling(self.scale * step.factor, None)
-        else:
-            result = Scaling(self.scale, self.cap * step.factor)
-        return result if result is not None and result._fits_float32() else None
+Step = Scale | LearnedScale | Tanh | Cast | Reshape | Slice | Select | Bias | ClassesSecond
 
-    def options(self) -> dict[str, Any]:
-        """The keywords that make `cross_entropy` or `linear_cross_entropy` apply this."""
-        if self.cap is None:
-            return {"logit_scale": self.scale, "softcap": None}
-        return {"logit_scale": self.scale * self.cap, "softcap": self.cap}
-
-    def _fits_float32(self) -> bool:
-        cap = 1.0 if self.cap is None else self.cap
-        return all(1e-30 < number < 1e30 for number in (self.scale, cap, self.scale * cap))
+# torch's functions also take NumPy's names for their arguments.
+NUMPY_KEYWORDS = dict(a="input", x="input", x1="input", axis="dim", keepdims="keepdim")
 
 
 def read_step(
@@ -99,20 +79,22 @@ def read_step(
     """What `operation(*arguments, **keywords)` does to `logits`, or None if it does not fold.
 
     Args:
-        operation: A function of `torch`, `Tensor`, `F` or `operator`, or a Tensor method's name.
-        logits: The very object that is among `arguments`. Only its shape, type and device are read.
+        operation: A function of `torch`, `Tensor`, `F` or `operator`, or its name.
+        logits: The very object that is among the arguments. Its values are not read.
     """
     name = _NAMES.get(operation)
-    if name is None or keywords or not arguments:
+    if name is None:
         return None
-    if arguments[0] is logits:
-        others = arguments[1:]
-    elif name in ("mul", "add") and len(arguments) == 2 and arguments[1] is logits:
-        others = arguments[:1]
-    else:
+    counts, parameters, rule = _RULES[name]
+    named = {NUMPY_KEYWORDS.get(key, key): value for key, value in keywords.items()}
+    later = [named[key] for key in ("input", *parameters)[len(arguments) :] if key in named]
+    values = [*arguments, *later]
+    if len(later) != len(named) or not values:
         return None
-    counts, rule = _RULES[name]
-    return rule(logits, *others) if counts is None or len(others) in counts else None
+    if name in ("mul", "add") and values[-1] is logits:
+        values.reverse()
+    fits = values[0] is logits and (counts is None or len(values) - 1 in counts)
+    return rule(*values) if fits else None
 
 
 def _is_positive_number(value: Any) -> bool:
@@ -144,7 +126,7 @@ def _add(logits: Tensor, values: Any) -> Step | None:
         and values.is_floating_point()
         and values.device == logits.device
     )
-    return Bias(values) if fits else None
+    return Bias(values, torch.promote_types(logits.dtype, values.dtype)) if fits else None
 
 
 def _to(logits: Tensor, *goals: Any) -> Step | None:
@@ -158,8 +140,36 @@ def _to(logits: Tensor, *goals: Any) -> Step | None:
     return Cast(dtype) if widens or dtype == logits.dtype else None
 
 
+def _unpacked(numbers: Sequence[Any]) -> Sequence[Any]:
+    return numbers[0] if len(numbers) == 1 and isinstance(numbers[0], (tuple, list)) else numbers
+
+
+def _dims(logits: Tensor, *dims: Any) -> list[int] | None:
+    """The dimensions counted from the front, if all are valid."""
+    are_valid = all(type(dim) is int and -logits.ndim <= dim < logits.ndim for dim in dims)
+    return [dim % logits.ndim for dim in dims] if are_valid else None
+
+
+def _permute(logits: Tensor, *order: Any) -> Step | None:
+    last = logits.ndim - 1
+    fits = last > 1 and _dims(logits, *_unpacked(order)) == [0, last, *range(1, last)]
+    return ClassesSecond() if fits else None
+
+
+def _transpose(logits: Tensor, *pair: Any) -> Step | None:
+    return (
+        ClassesSecond() if logits.ndim == 3 and _dims(logits, *pair) in ([1, 2], [2, 1]) else None
+    )
+
+
+def _movedim(logits: Tensor, *pair: Any) -> Step | None:
+    if logits.ndim > 3 and _dims(logits, *pair) == [logits.ndim - 1, 1]:
+        return ClassesSecond()
+    return _transpose(logits, *pair)
+
+
 def _reshape(logits: Tensor, *shape: Any) -> Step | None:
-    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], (tuple, list)) else shape
+    sizes = _unpacked(shape)
     if len(sizes) < 2 or not all(isinstance(size, (int, torch.SymInt)) for size in sizes):
         return None
     tokens, classes = tuple(sizes[:-1]), sizes[-1]
@@ -170,11 +180,9 @@ def _reshape(logits: Tensor, *shape: Any) -> Step | None:
     return Reshape(tokens) if keeps_rows else None
 
 
-def _flatten(logits: Tensor, first: Any, last: Any) -> Step | None:
-    if not (isinstance(first, int) and isinstance(last, int)):
-        return None
-    first, last = (dim + logits.ndim if dim < 0 else dim for dim in (first, last))
-    if not 0 <= first <= last < logits.ndim - 1:
+def _flatten(logits: Tensor, *bounds: Any) -> Step | None:
+    first, last = _dims(logits, *bounds) or (1, 0)
+    if not first <= last < logits.ndim - 1:
         return None
     shape = logits.shape
     return Reshape((*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 : -1]))
@@ -208,24 +216,30 @@ def is_whole(index: Any) -> bool:
     )
 
 
-# For each operation: how many arguments may follow the logits (None for any number), and its rule.
-_RULES: dict[str, tuple[tuple[int, ...] | None, Callable[..., Step | None]]] = {
-    "mul": ((1,), _multiply),
-    "div": ((1,), _divide),
-    "add": ((1,), _add),
-    "tanh": ((0,), lambda logits: Tanh()),
-    "to": ((1, 2), _to),
-    "float": ((0,), lambda logits: _to(logits, torch.float32)),
-    "contiguous": ((0,), _to),
-    "view": (None, _reshape),
-    "reshape": (None, _reshape),
-    "flatten": ((2,), _flatten),
-    "__getitem__": ((1,), _index),
+# For each operation: how many arguments may follow the logits (None for any number), their
+# keywords, and its rule.
+_RULES: dict[str, tuple[tuple[int, ...] | None, tuple[str, ...], Callable[..., Step | None]]] = {
+    "mul": ((1,), ("other",), _multiply),
+    "div": ((1,), ("other",), _divide),
+    "add": ((1,), ("other",), _add),
+    "tanh": ((0,), (), lambda logits: Tanh()),
+    "to": ((1, 2), ("device", "dtype"), _to),
+    "float": ((0,), (), lambda logits: _to(logits, torch.float32)),
+    "contiguous": ((0,), (), _to),
+    "view": (None, ("size",), _reshape),
+    "reshape": (None, ("shape",), _reshape),
+    "flatten": ((2,), ("start_dim", "end_dim"), _flatten),
+    "getitem": ((1,), (), _index),
+    "permute": (None, ("dims",), _permute),
+    "transpose": ((2,), ("dim0", "dim1"), _transpose),
+    "movedim": ((2,), ("source", "destination"), _movedim),
+    "mT": ((0,), (), lambda logits: _transpose(logits, -2, -1)),
 }
 _SYNONYMS = {
     "mul": ("__mul__", "__rmul__", "multiply"),
     "div": ("__truediv__", "truediv", "divide", "true_divide"),
     "add": ("__add__", "__radd__"),
+    "getitem": ("__getitem__",),
 }
 
 
@@ -237,3 +251,4 @@ def _spellings(name: str) -> list[Any]:
 
 
 _NAMES: dict[Any, str] = {spelling: name for name in _RULES for spelling in _spellings(name)}
+_NAMES[Tensor.mT.__get__] = "mT"  # type: ignore[attr-defined]
