@@ -194,8 +194,10 @@ def heads(dtype: torch.dtype) -> None:
 
 
 def a_ring_that_goes_round() -> None:
-    """Enough tiles that a block of our own GEMM uses each slot for a tile, and then some again."""
-    head_step(flashloss.linear_cross_entropy, torch.bfloat16, (3, 192 * 700, 72), gradients=1)
+    """Enough tiles that a block of our own GEMM gets one for each of its groups, and then more."""
+    loss = partial(head_step, flashloss.linear_cross_entropy, torch.bfloat16)
+    loss((3, 192 * 200, 136), gradients=1)
+    loss((3, 192 * 700, 72), gradients=0)  # which uses every slot for a claimed tile again
 
 
 def row_operations(dtype: torch.dtype) -> None:
@@ -270,8 +272,9 @@ def pointwise(dtype: torch.dtype) -> None:
 
 def held_gradients(dtype: torch.dtype) -> None:
     """Tails and planes of the rescaling, and short rows that are written in another layout."""
-    image = random((3, 5, 7, 9), dtype).movedim(-1, 1)
-    pixels = torch.randint(9, (3, 5, 7)).to(DEVICE)
+    image = random((3, 6, 8, 9), dtype).movedim(-1, 1)
+    pixels = torch.randint(9, (3, 6, 8)).to(DEVICE)
+    odd_image = random((3, 5, 7, 9), dtype).movedim(-1, 1)
     weight = random((9,), dtype)
     with guessing(), flashloss.enabled(DEVICE):
         for reduction in ("mean", "none"):
@@ -279,7 +282,7 @@ def held_gradients(dtype: torch.dtype) -> None:
             for upstream in (1.0, 2.0, 2.0):
                 step(loss, random((5, 4099), dtype), labels(5, 4099), upstream=upstream)
                 step(loss, image, pixels, upstream=upstream, weight=weight)
-                step(loss, image, pixels, upstream=upstream)
+                step(loss, odd_image, pixels[:, :5, :7], upstream=upstream)
 
 
 def main() -> None:

@@ -36,7 +36,9 @@ def problem(variant, rows, row_bytes, dtype, device):
 
 def test_the_library_names_the_kernel():
     def kernel_of(row_bytes):
-        description = torch.ops.flashloss._describe_row_kernel(row_bytes // 2, 2, True, False, False)
+        description = torch.ops.flashloss._describe_row_kernel(
+            row_bytes // 2, 2, True, False, False
+        )
         return description.split(":")[0]
 
     assert {kernel_of(row_bytes) for row_bytes in ROW_BYTES if row_bytes > 256} == {"held rows"}

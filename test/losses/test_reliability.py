@@ -30,7 +30,9 @@ from routes import (
     capture,
     check,
     every_route,
+    expected_by,
     function_of,
+    holds_gradient,
     one_pass,
     routes_to,
     run,
@@ -142,8 +144,11 @@ def test_graph_replay_follows_targets_and_upstream(cuda, name, guessing):
                 workload.target.view(-1)[1 : 1 + replay] = -100
             upstream.fill_(value)
             graph.replay()
-            assert_same_bits(replayed, workload.step("override", value), f"replay {replay}")
-    assert_all_close(replayed, workload.expected(value))
+            expected = expected_by("override", workload.loss, fresh.input, workload.expected(value))
+            assert_all_close(replayed, expected)
+            # A held gradient's last bit depends on the guess, of which a graph has its own.
+            if not (guessing and holds_gradient(workload.loss, "override")):
+                assert_same_bits(replayed, workload.step("override", value), f"replay {replay}")
 
 
 def keep_busy():

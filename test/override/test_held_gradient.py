@@ -219,6 +219,14 @@ def test_second_derivatives_keep_their_digits(device, dtype, kind):
     assert our_error <= max(stock_error, reference.ROUNDINGS * torch.finfo(torch.float32).eps)
 
 
+@every_dtype
+@pytest.mark.parametrize("shape", [(3, 19, 16, 24), (3, 19, 5, 7), (700, 3, 32, 8), (2, 39, 8, 17)])
+def test_channels_last_pixels_get_a_contiguous_gradient(device, dtype, shape):
+    x, target = problem(device, dtype, shape)
+    (result,) = check("cross_entropy", lay_out(x, "channels_last"), target, routes=["override"])
+    assert result["grad_input"].is_contiguous()
+
+
 @pytest.mark.parametrize("name", LOSSES)
 def test_results_have_the_strides_of_stock(device, override, name):
     loss = LOSSES[name]

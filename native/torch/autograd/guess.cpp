@@ -69,7 +69,8 @@ GradientGuess GradientGuess::make(const Step& step, const at::Tensor& input, siz
 }
 
 GradientGuess GradientGuess::make_in_turn(const Step& step, const at::Tensor& input, size_t kind) {
-  if (!is_worth_guessing(step, input)) return {};
+  // A forward that writes sums its loss in another order, which must not depend on earlier steps.
+  if (!is_worth_guessing(step, input) || at::globalContext().deterministicAlgorithms()) return {};
   const int slot = next_history_slot(kind);
   passes_at_forward[slot] = passes.load();
   if (!followed_at_once[slot] || turn_is_taken.exchange(true)) return {{.history_slot = slot}};

@@ -1,6 +1,6 @@
 // The arithmetic of cross entropy for each class, on N values at a time so that a branch on an
 // option is paid once for all N. kScoresAreLogits promises call.scores_are_logits(), and compiles
-// those options out. docs/architecture.md has the equations and a glossary.
+// those options out. native/kernels/README.md has the equations.
 #pragma once
 
 #include "core/losses/cross_entropy_call.h"

@@ -8,30 +8,25 @@
 namespace flashloss::cuda {
 namespace {
 
-enum class TileLayout {
+// How a tensor's part of a tile lies in global memory.
+enum class TileLayout : int8_t {
   kRows,       // rows follow one another without gaps
-  kRowsAlone,  // likewise, but each thread writes its own row of the gradient
   kPlanes,     // each class is a plane in which samples are adjacent
   kScattered,  // anything else, or unaligned: each thread moves its own row
 };
 
 template <class T>
-TileLayout layout_of(const CrossEntropyCall& call) {
+TileLayout layout_of(const CrossEntropyCall& call, const core::Rows& rows) {
   constexpr int kSize = Pack<T>::kSize;
   const core::SampleGrid& grid = call.samples;
-  const core::Rows &rows = call.logits, &gradient = call.written;
-  const bool alike = !gradient || (gradient.class_stride == rows.class_stride &&
-                                   std::ranges::equal(gradient.stride, rows.stride));
-  if (misalignment(rows.data) || misalignment(gradient.data)) return TileLayout::kScattered;
   bool has_no_gaps = rows.class_stride == 1;
+  bool planes = rows.stride[0] == 1 && grid.size[0] % kSize == 0 && rows.class_stride % kSize == 0;
   for (int64_t dim = 0, step = call.classes; dim < grid.dims; step *= grid.size[dim++]) {
     has_no_gaps &= rows.stride[dim] == step;
+    planes &= dim == 0 || rows.stride[dim] % kSize == 0;
   }
-  if (has_no_gaps) return alike ? TileLayout::kRows : TileLayout::kRowsAlone;
-  if (!alike) return TileLayout::kScattered;
-  bool planes = rows.stride[0] == 1 && grid.size[0] % kSize == 0 && rows.class_stride % kSize == 0;
-  for (int dim = 1; dim < grid.dims; ++dim) planes &= rows.stride[dim] % kSize == 0;
-  return planes ? TileLayout::kPlanes : TileLayout::kScattered;
+  if (misalignment(rows.data)) return TileLayout::kScattered;
+  return has_no_gaps ? TileLayout::kRows : planes ? TileLayout::kPlanes : TileLayout::kScattered;
 }
 
 // kByRows says which way the tile lies in shared memory; the other way is by planes.
@@ -44,10 +39,12 @@ struct Tile {
   T* shared;
   int64_t first_row;
   int rows;
-  bool scattered;  // by rows, this is said of the gradient alone
+  // Of the gradient. A tile by planes has its logits alike, and one by rows has them as kRows.
+  TileLayout layout;
   // Of this thread's packs in every plane, for the logits and the gradient alike.
-  int64_t plane_offset =
-      kByRows || scattered ? 0 : call.logits.offset(call.samples, first_row + plane_sample());
+  int64_t plane_offset = kByRows || layout == TileLayout::kScattered
+                             ? 0
+                             : call.logits.offset(call.samples, first_row + plane_sample());
 
   static __device__ __forceinline__ int plane_sample() { return threadIdx.x * kSize % kTileRows; }
   __device__ __forceinline__ int classes() const { return int(call.classes); }
@@ -59,19 +56,34 @@ struct Tile {
 
   __device__ __forceinline__ void load() const {
     for_each_piece(
-        call.logits, scattered && !kByRows,
+        call.logits, !kByRows && layout == TileLayout::kScattered,
         [](T* near, T* far) { __pipeline_memcpy_async(near, far, kPackBytes); },
         [](T* near, T* far) { *near = *far; });
     __pipeline_commit();
   }
 
   __device__ __forceinline__ void store() const {
+    if (kByRows && layout == TileLayout::kPlanes) return store_as_planes();
     for_each_piece(
-        call.written, scattered, [](T* near, T* far) { Pack<T>::load(near).stream(far); },
+        call.written, layout == TileLayout::kScattered,
+        [](T* near, T* far) { Pack<T>::load(near).stream(far); },
         [](T* near, T* far) { *far = *near; });
   }
 
  private:
+  // As for channels_last logits under the override, whose gradient is contiguous.
+  __device__ __forceinline__ void store_as_planes() const {
+    const int sample = plane_sample();
+    if (sample >= rows) return;
+    const int64_t stride = call.written.class_stride;
+    int c = threadIdx.x * kSize / kTileRows;
+    T* far = call.written.row<T>(call.samples, first_row + sample) + c * stride;
+#pragma unroll 1
+    for (; c < classes(); c += kSize, far += kSize * stride) {
+      Span<T, true>{shared + sample * classes() + c, kSize, classes()}.load(0).stream(far);
+    }
+  }
+
   template <class MovePack, class MoveElement>
   __device__ __forceinline__ void for_each_piece(const core::Rows& tensor, bool by_own_row,
                                                  MovePack move_pack,
@@ -197,7 +209,7 @@ FLASHLOSS_INLINE bool suits_held_rows(const CrossEntropyCall& call) {
 
 template <class T, bool kBasic, int kHeld, bool kByRows>
 __global__ void __launch_bounds__(kTileRows, resident_tile_blocks(sizeof(T), kHeld, kByRows))
-    tiles(const __grid_constant__ CrossEntropyCall call, bool scattered, Launch launch) {
+    tiles(const __grid_constant__ CrossEntropyCall call, TileLayout layout, Launch launch) {
   using Real = core::RealOf<T>;
   extern __shared__ __align__(kPackBytes) char shared[];
   if constexpr (kHeld > 0) {
@@ -212,7 +224,7 @@ __global__ void __launch_bounds__(kTileRows, resident_tile_blocks(sizeof(T), kHe
   for (int64_t first_row = int64_t(blockIdx.x) * kTileRows; first_row < call.samples.count;
        first_row += int64_t(gridDim.x) * kTileRows) {
     const int rows = int(core::smaller<int64_t>(kTileRows, call.samples.count - first_row));
-    const Tile<T, kByRows> tile{call, reinterpret_cast<T*>(shared), first_row, rows, scattered};
+    const Tile<T, kByRows> tile{call, reinterpret_cast<T*>(shared), first_row, rows, layout};
     tile.load();
     const RowTarget target = tile.has_row() ? RowTarget(call, tile.row()) : RowTarget();
     __pipeline_wait_prior(0);
@@ -236,7 +248,7 @@ __global__ void __launch_bounds__(kTileRows, resident_tile_blocks(sizeof(T), kHe
     // No barrier follows: a thread loads the next tile into just the places that it stores from,
     // unless that tile is a short last one, or the two layouts differ.
     if (writes_gradient) tile.store();
-    if ((kByRows && scattered) ||
+    if ((kByRows && layout != TileLayout::kRows) ||
         first_row + int64_t(gridDim.x + 1) * kTileRows > call.samples.count) {
       __syncthreads();
     }
@@ -263,15 +275,19 @@ auto kernel_for(const CrossEntropyCall& call, int held_classes) {
 
 void launch_tiles(const Launch& launch, const CrossEntropyCall& call, int held_classes) {
   core::visit_floating(call.logits.dtype, [&]<class T>(core::Type<T>) {
-    const TileLayout layout = layout_of<T>(call);
-    const bool by_rows = layout == TileLayout::kRows || layout == TileLayout::kRowsAlone;
-    const bool scattered = layout == TileLayout::kScattered || layout == TileLayout::kRowsAlone;
+    const core::Rows &logits = call.logits, &gradient = call.written ? call.written : logits;
+    const bool by_rows = layout_of<T>(call, logits) == TileLayout::kRows;
+    const bool alike = gradient.class_stride == logits.class_stride &&
+                       std::ranges::equal(gradient.stride, logits.stride) &&
+                       !misalignment(logits.data);
+    const TileLayout layout =
+        by_rows || alike ? layout_of<T>(call, gradient) : TileLayout::kScattered;
     const auto kernel = by_rows ? kernel_for<T, true>(call, held_classes)
                                 : kernel_for<T, false>(call, held_classes);
     const size_t shared_bytes = kTileRows * call.classes * sizeof(T);
     const int grid = bounded_grid(launch, kernel, core::divide_up(call.samples.count, kTileRows), 1,
                                   kTileRows, shared_bytes);
-    kernel<<<grid, kTileRows, shared_bytes, launch.stream>>>(call, scattered, launch);
+    kernel<<<grid, kTileRows, shared_bytes, launch.stream>>>(call, layout, launch);
   });
 }
 
