@@ -5,16 +5,16 @@ from contextlib import contextmanager
 
 import torch
 
-from .._runtime import library as _library  # noqa: F401  (registers the operators)
+from _flashloss_autoload import DEVICES
+
+from .._runtime.library import ops
 from .._torch.compiler import uncompiled
 from .torch_head import override_torch_head
-
-_DEVICE_TYPES = ("cuda", "cpu")
 
 
 def _device_type(device: str | torch.device) -> str:
     device_type = str(device).partition(":")[0]
-    if device_type not in _DEVICE_TYPES:
+    if device_type not in DEVICES:
         raise ValueError(f"device must be 'cuda' or 'cpu', not {device!r}")
     return device_type
 
@@ -25,21 +25,21 @@ def enable(device: str | torch.device = "cuda") -> None:
 
     A call that we cannot serve goes to PyTorch's kernel, and `stats` gives the reason.
     """
-    torch.ops.flashloss._set_enabled(_device_type(device), True)
+    ops._set_enabled(_device_type(device), True)
     override_torch_head()
 
 
 @uncompiled
 def disable(device: str | torch.device | None = None) -> None:
     """Turns the override off for one type of device, or for all."""
-    for device_type in _DEVICE_TYPES if device is None else [_device_type(device)]:
-        torch.ops.flashloss._set_enabled(device_type, False)
+    for device_type in DEVICES if device is None else [_device_type(device)]:
+        ops._set_enabled(device_type, False)
 
 
 @uncompiled
 def is_enabled(device: str | torch.device = "cuda") -> bool:
     """Tells whether the override is on for this type of device."""
-    return torch.ops.flashloss._is_enabled(_device_type(device))
+    return ops._is_enabled(_device_type(device))
 
 
 @contextmanager

@@ -6,17 +6,17 @@ The native library counts the overridden aten operators. The routes written in P
 import json
 import warnings
 from collections import Counter
-from typing import Literal, TypedDict, get_args
+from typing import TypedDict
 
-import torch
+from _flashloss_autoload import INTEGRATIONS
 
 from .._torch.compiler import runs_while_tracing, uncompiled
-from . import library as _library  # noqa: F401  (registers the operators)
+from .library import ops
 
-Route = Literal["torch.compile", "fuse_head", "transformers", "trl", "linear_cross_entropy"]
+_ROUTES = ("torch.compile", "fuse_head", *INTEGRATIONS, "linear_cross_entropy")
 
 # The calls of each route, by the reason of their fallback. Fused calls have the reason None.
-_calls: dict[Route, Counter[str | None]] = {route: Counter() for route in get_args(Route)}
+_calls: dict[str, Counter[str | None]] = {route: Counter() for route in _ROUTES}
 
 
 class OperatorStats(TypedDict):
@@ -25,13 +25,13 @@ class OperatorStats(TypedDict):
 
 
 @runs_while_tracing
-def count_fused(route: Route) -> None:
+def count_fused(route: str) -> None:
     """Counts a call that we served. Compiled code is counted when it is traced, not run."""
     _calls[route][None] += 1
 
 
 @runs_while_tracing
-def count_fallback(route: Route, reason: str, warning: str | None = None) -> None:
+def count_fallback(route: str, reason: str, warning: str | None = None) -> None:
     """Counts a call that we left to stock code. The first for each reason gives `warning`."""
     _calls[route][reason] += 1
     if _calls[route][reason] == 1 and warning is not None:
@@ -46,7 +46,7 @@ def stats() -> dict[str, OperatorStats]:
     "transformers", "trl" and torch's own "linear_cross_entropy". For example
     `{"cross_entropy_loss": {"fused": 3, "fallbacks": {"tensor subclass": 1}}, ...}`.
     """
-    entries: dict[str, OperatorStats] = json.loads(torch.ops.flashloss._stats())
+    entries: dict[str, OperatorStats] = json.loads(ops._stats())
     for route, calls in _calls.items():
         fallbacks = {reason: count for reason, count in calls.copy().items() if reason is not None}
         entries[route] = {"fused": calls[None], "fallbacks": fallbacks}
@@ -56,6 +56,6 @@ def stats() -> dict[str, OperatorStats]:
 @uncompiled
 def reset_stats() -> None:
     """Sets every counter of `stats` to zero."""
-    torch.ops.flashloss._reset_stats()
+    ops._reset_stats()
     for calls in _calls.values():
         calls.clear()
