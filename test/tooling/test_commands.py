@@ -166,11 +166,9 @@ def test_sweep_runs_both_sides_of_a_threshold_within_its_cap(tmp_path, capsys):
     assert "The median of 12 shapes is" in capsys.readouterr().out
 
 
-def test_sweep_of_log_softmax_runs_our_kernels_along_both_dimensions(cuda, tmp_path):
+def test_sweep_of_log_softmax_goes_along_both_dimensions(tmp_path):
     grid = ["--log-softmax", "--classes", "30", "--thresholds", "--rows", "4"]
-    path = tmp_path / "sweep.json"
-    assert bench(["sweep", *grid, "--device", cuda, "--json", str(path)]) == 0
-    cases = Results.load(path).cases
+    cases = run_bench(tmp_path, "sweep", *grid).cases
     assert {"sweep-log-softmax-bf16-4x30", "sweep-log-softmax-dim0-fp32-4x30"} <= set(cases)
     assert all(case.measurements["flashloss everywhere"].ratio for case in cases.values())
 

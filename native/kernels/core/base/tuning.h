@@ -1,30 +1,9 @@
-// The launch shapes and the thresholds between kernels, as measured on an H100.
+// The row kernels' launch shapes and thresholds, as measured on an H100.
 #pragma once
 
 #include <cstdint>
 
 namespace flashloss {
-
-// ---- The head
-
-// Fewer tokens leave the weight gradient's GEMM bound by reading and writing its float32 sum.
-inline constexpr int64_t kChunkTokens = 4096;
-inline constexpr int64_t kSmallestChunkBytes = 512 << 20, kLargestChunkBytes = 1 << 30;
-inline constexpr int64_t kChunkTokenStep = 256;  // whole tiles of the GEMMs
-
-// cuBLAS is several times slower unless every size is a multiple of this.
-inline constexpr int64_t kGemmSizeStep = 8;
-
-// A float16 weight gradient of one chunk passes through float32 in pieces of this size.
-inline constexpr int64_t kWidePieceBytes = 32 << 20;
-
-// Our own GEMM: the steps of operands in shared memory, and the hidden states that stay in L2.
-inline constexpr int kGemmStages = 5;
-inline constexpr int64_t kGemmBandBytes = 16 << 20;
-// A block that merges its tiles' summaries: tokens side by side, and threads to each.
-inline constexpr int kMergingTokens = 8, kMergingParts = 32;
-
-// ---- CUDA
 
 inline constexpr int kWarpThreads = 32;
 inline constexpr int kPackBytes = 16;

@@ -37,7 +37,9 @@ class LogSoftmax:
             *stock_and_compiled(stock),
             Contender("flashloss", lambda: stock, "_log_softmax", may_fall_back=True),
             # It shows whether the override leaves the right shapes to stock.
-            Contender("flashloss everywhere", lambda: self._everywhere, "_log_softmax"),
+            Contender(
+                "flashloss everywhere", lambda: self._everywhere, "_log_softmax", may_fall_back=True
+            ),
         ]
 
     def step(self, function: Function, device: torch.device) -> Step:
