@@ -54,21 +54,20 @@ if(NVCC)
   target_include_directories(cuda_launchers SYSTEM PRIVATE
       ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${TORCH_CUDA_INCLUDE_DIRS})
 
-  # Each of the generated files is small beside the headers that they share, so they make one.
-  file(GLOB pointwise_sources RELATIVE ${PROJECT_BINARY_DIR} ${generated}/cuda/*.cu)
-  list(TRANSFORM pointwise_sources REPLACE ".+" "#include \"\\0\"\n")
-  string(JOIN "" includes ${pointwise_sources})
-  file(CONFIGURE OUTPUT pointwise.cu CONTENT "${includes}")
-
   # The head's GEMM needs instructions that only compute capability 9.0 has.
   file(GLOB gemm_sources CONFIGURE_DEPENDS native/kernels/cuda/gemm/*.cu)
   file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS native/kernels/*.cu)
+  # Apart, since one glob would sort the two by where the folders happen to be.
+  file(GLOB generated_kernel_sources ${generated}/cuda/*.cu)
+  list(APPEND kernel_sources ${generated_kernel_sources})
   list(REMOVE_ITEM kernel_sources ${gemm_sources})
-  list(APPEND kernel_sources ${PROJECT_BINARY_DIR}/pointwise.cu)
-  set_property(SOURCE ${kernel_sources} ${gemm_sources} PROPERTY COMPILE_OPTIONS ${ARCHITECTURE_FLAGS})
+  unite_for_an_install(kernel_sources)
+  set_property(SOURCE ${kernel_sources} ${gemm_sources}
+               PROPERTY COMPILE_OPTIONS ${ARCHITECTURE_FLAGS})
   if(ARCHITECTURE_FLAGS MATCHES "code=sm_90")
     list(FILTER gemm_sources EXCLUDE REGEX /without_hopper.cu$)
-    set_property(SOURCE ${gemm_sources} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+    set_property(SOURCE ${gemm_sources}
+                 PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
   else()
     list(FILTER gemm_sources INCLUDE REGEX /without_hopper.cu$)
   endif()

@@ -7,7 +7,7 @@ if(CCACHE AND NOT SKBUILD)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
-# The target's objects are reused until `tools`, a flag, or a file in the folders after it changes.
+# The objects are reused until `tools`, a flag, or one of the files or folders after it changes.
 function(cache_objects target language tools)
   if(SKBUILD AND CACHE_FOLDER)
     # cache.py skips the flags that hold a path. Those of the user count, and ours do not.
@@ -16,7 +16,8 @@ function(cache_objects target language tools)
     # It comes first, so that an object which another launcher rejects is not kept.
     set_property(TARGET ${target} PROPERTY ${language}_COMPILER_LAUNCHER
         ${Python_EXECUTABLE} -IS ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/cache.py
-        --folder ${CACHE_FOLDER} --tools ${tools} --sources ${ARGN}
+        --folder ${CACHE_FOLDER} --tools ${tools}
+        --sources ${ARGN} ${PROJECT_SOURCE_DIR}/CMakeLists.txt
         --command ${CMAKE_${language}_COMPILER_LAUNCHER})
   endif()
 endfunction()

@@ -11,15 +11,15 @@ set(AVX512_FLAGS -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
 function(add_host_objects name)
   add_library(${name} OBJECT ${ARGN})
   set_target_properties(${name} PROPERTIES CXX_STANDARD 20 CXX_EXTENSIONS OFF)
-  # One file parses ATen once, which suits an install. A development build recompiles less without.
-  if(SKBUILD)
+  if(SKBUILD) # One file parses ATen once, but any edit would recompile all of it.
     set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  else()
+    target_compile_options(${name} PRIVATE -Wall)
   endif()
   target_include_directories(${name} PRIVATE native/kernels native/torch ${PROJECT_BINARY_DIR})
   target_include_directories(${name} SYSTEM PRIVATE ${TORCH_INCLUDE_DIRS})
   target_compile_options(${name} PRIVATE
       -O2 # The kernels ask for more; the rest gains nothing by it but compile time.
-      -Wall
       -fopenmp # Without it at::parallel_for is silently serial.
       -ffp-contract=off # One formula gives the same bits wherever it is inlined.
       -fno-math-errno -fno-trapping-math -fno-semantic-interposition
@@ -27,12 +27,9 @@ function(add_host_objects name)
   if(AVX512 IN_LIST CPU_CAPABILITIES)
     target_compile_definitions(${name} PRIVATE FLASHLOSS_HAVE_AVX=1)
   endif()
-  # The list of sources counts too, because it is the text of that one file.
-  string(REPLACE ${PROJECT_BINARY_DIR} "" sources "${ARGN}")
-  string(REPLACE ${PROJECT_SOURCE_DIR} "" sources "${sources}")
   set(compiler "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
-  cache_objects(${name} CXX "${TOOLS} ${compiler} ${TORCH_DIGEST} ${sources}"
-      ${PROJECT_SOURCE_DIR}/native ${generated})
+  cache_objects(${name} CXX "${TOOLS} ${compiler} ${TORCH_DIGEST}"
+      ${PROJECT_SOURCE_DIR}/native ${generated} ${CMAKE_CURRENT_FUNCTION_LIST_FILE})
 endfunction()
 
 function(add_cpu_kernel_objects name capability)

@@ -17,11 +17,11 @@ _SEAL_BYTES = hashlib.sha256().digest_size
 
 
 def digest(sources: Iterable[Path]) -> str:
-    """Of the names and the contents of all that is in these folders."""
+    """Of the names and the contents of these files, and of all in these folders."""
     total = hashlib.sha256()
-    for folder in sources:
-        for path in sorted(filter(Path.is_file, folder.rglob("*"))):
-            total.update(_seal(str(path.relative_to(folder)), path.read_bytes()))
+    for source in sources:
+        for path in sorted(filter(Path.is_file, [source, *source.rglob("*")])):
+            total.update(_seal(str(path.relative_to(source)), path.read_bytes()))
     return total.hexdigest()
 
 
