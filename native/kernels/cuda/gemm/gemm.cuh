@@ -246,7 +246,7 @@ inline CUtensorMap map_matrix(const void* data, int rows, int columns, int64_t p
   static const auto encode = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    launch.check();
+    if (!function) throw std::runtime_error("flashloss: the driver cannot describe a tiled matrix");
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
   const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows)},
