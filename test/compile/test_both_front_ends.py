@@ -6,7 +6,16 @@ import torch
 import torch.nn.functional as F
 
 import flashloss
-from compiling import CLASSES, assert_like_stock, compiler, draw, outcomes, step, tiny_losses_count
+from compiling import (
+    CLASSES,
+    STEPS,
+    assert_like_stock,
+    compiler,
+    draw,
+    outcomes,
+    step,
+    tiny_losses_count,
+)
 from stock import assert_agree, copied
 
 KEPT = CLASSES - 3
@@ -27,7 +36,9 @@ FORMS = {
     "transpose": lambda x, b, t: F.cross_entropy(x.transpose(1, 2) / 2, t),
     "mT": lambda x, b, t: F.cross_entropy(x.tanh().mT, t),
     "permute": lambda x, b, t: F.cross_entropy(x.permute(0, 2, 1).contiguous(), t),
-    "movedim": lambda x, b, t: F.cross_entropy(x.view(3, 1, 11, -1).movedim(-1, 1), t[:, None]),
+    "movedim": lambda x, b, t: F.cross_entropy(
+        x.view(-1, 1, STEPS, CLASSES).movedim(-1, 1), t[:, None]
+    ),
     "two learned scales": lambda x, b, t: flat(x * b[0].exp() / b[1].exp(), t),
     "second bias": lambda x, b, t: flat(x + b, t),
     "bias after a view": lambda x, b, t: flat(b + x.flatten(0, 1).float(), t),
@@ -76,6 +87,17 @@ def test_rewrite_folds_it_into_the_head(name, dynamic, device, override, compile
     assert_like_stock(compiled, function, draw(device))
     assert outcomes() == (1, {})
     assert "mm.default" not in compiler
+
+
+@every_form
+def test_head_that_stays_in_the_graph_folds_it_under_autocast(name, device, override, compiler):
+    def function(*arguments):
+        with torch.autocast(device, torch.bfloat16):
+            return with_head(FORMS[name])(*arguments).exp2()  # This keeps it from being lifted.
+
+    compiled = torch.compile(function, fullgraph=True)
+    assert_like_stock(compiled, function, draw(device, batch=12), torch.bfloat16)
+    assert outcomes() == (1, {}) and "_head_forward" in compiler
 
 
 @every_form
