@@ -48,8 +48,8 @@
     Tensor? teacher_input=None, Tensor? teacher_weight=None, Tensor? teacher_bias=None,
     $DivergenceOptions divergence
 
-# With an index of several picks a token, the output is their log-probabilities. With a teacher, the
-# loss is distillation's. If the weight is autocast's cast, its gradient has `uncast_dtype`.
+# The arguments of all the head's losses, from which head::loss_of() tells which one is meant. If the
+# weight is autocast's cast, its gradient has `uncast_dtype`.
 - group: Head
   arguments: >-
     $LinearProblem problem, Tensor? index=None, $Teacher teacher, $Ranks ranks, bool stats=False,
@@ -243,19 +243,27 @@
 - func: >-
     _head_forward(int early_work, bool[4] needed, $Head head) -> (Tensor[] outputs, Tensor[] memory)
   dispatch:
-    CPU, CUDA, Meta: ops::traced_head_forward
+    CPU, CUDA, Meta: head::forward_operator
     Autograd: not_implemented
 
 - func: >-
     _head_backward($RowUpstream upstream, Tensor[] memory, int done, int serving_sum,
     bool[4] needed, $Head head) -> Tensor[]
   dispatch:
-    CPU, CUDA, Meta: ops::traced_head_backward
+    CPU, CUDA, Meta: head::backward_operator
     Autograd: not_implemented
 
 - func: _has_own_gemm(Device device) -> bool
   dispatch:
-    CompositeImplicitAutograd: ops::has_own_gemm
+    CompositeImplicitAutograd: head::has_own_gemm
+
+- func: _describe_head_plan(bool[4] needed, $Head head) -> str
+  dispatch:
+    CompositeImplicitAutograd: head::describe_plan
+
+- func: _gather_over_ranks(Tensor own, int world_size, str group_name) -> Tensor
+  dispatch:
+    CompositeImplicitAutograd: ops::gather_over_ranks
 
 # ---- Log-probabilities
 

@@ -142,6 +142,12 @@ Tensors from_logits(const Tensor& input, const Tensor& teacher, int64_t dim,
   return differentiate(Distillation(std::move(problem), stats));
 }
 
+Tensors distillation_of_head(const Head& head, const CrossEntropyProblem& rows,
+                             LogitsOf logits_of) {
+  const auto& [hidden, weight, bias, divergence] = head.teacher;
+  return distillation_formula({rows, logits_of(hidden, weight, bias), divergence}, head.stats);
+}
+
 Tensors from_heads(const TwoHeads& heads, const DistillationOptions& given, bool stats) {
   const Tensor& input = heads.input;
   TORCH_CHECK_VALUE(input.dim() > 0, "flashloss: input needs a hidden dimension, but is a scalar");
@@ -157,7 +163,8 @@ Tensors from_heads(const TwoHeads& heads, const DistillationOptions& given, bool
                    .teacher = {constant("teacher_input", heads.teacher_input),
                                constant("teacher_weight", heads.teacher_weight),
                                constant("teacher_bias", heads.teacher_bias), given.divergence},
-                   .stats = stats});
+                   .stats = stats},
+                  distillation_of_head);
 }
 
 Triple as_triple(const Tensors& outputs) { return {outputs[0], outputs[1], outputs[2]}; }

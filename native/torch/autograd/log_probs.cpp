@@ -46,6 +46,10 @@ struct SeveralPicks : LossOf<SeveralPicks> {
   }
 };
 
+Tensors picks_of_head(const Head& head, const CrossEntropyProblem& rows, LogitsOf) {
+  return {picks_formula(rows, head.index)};
+}
+
 // Calls one(target, options) or several(target, options, index).
 template <class One, class Several>
 Tensor log_probs_of(const Tensor& input, int64_t class_dim, const Tensor& given_index,
@@ -90,10 +94,9 @@ Tensor linear_log_probs(const Tensor& input, const Tensor& linear_weight, const 
                         const ScalingArguments& scaling) {
   TORCH_CHECK_VALUE(input.dim() > 0, "flashloss: input needs a hidden dimension, but is a scalar");
   const auto run = [&](const Tensor& target, const LossOptions& options, const Tensor& picks = {}) {
-    return run_head(
-        {.problem =
-             {input, linear_weight, target, linear_bias.value_or(Tensor()), chunks, {}, options},
-         .index = picks})[0];
+    const Tensor bias = linear_bias.value_or(Tensor());
+    return run_head({{input, linear_weight, target, bias, chunks, {}, options}, picks},
+                    picks.defined() ? picks_of_head : cross_entropy_of_head)[0];
   };
   return log_probs_of(input, input.dim() - 1, index, scaling, run, run);
 }

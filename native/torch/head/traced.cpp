@@ -1,43 +1,54 @@
 // The head as two operators, for a tracer. Their results' shapes cannot depend on the targets.
-#include <ATen/ATen.h>
-
 #include "head/head.h"
 
-namespace flashloss::ops {
+namespace flashloss::head {
 
-using at::Tensor;
-
-std::vector<Tensor> absent_as_empty(std::vector<Tensor> tensors, const Tensor& like) {
+// An operator's results must be tensors, so an absent one travels as an empty one of bytes.
+static Tensors absent_as_empty(Tensors tensors, const Tensor& like) {
   for (Tensor& tensor : tensors) {
     if (!tensor.defined()) tensor = like.new_empty({0}, at::kByte);
   }
   return tensors;
 }
 
-std::vector<Tensor> empty_as_absent(std::vector<Tensor> tensors) {
-  for (Tensor& tensor : tensors) {
-    if (tensor.scalar_type() == at::kByte) tensor = Tensor();
-  }
-  return tensors;
+Memory Memory::from(at::TensorList list) {
+  if (list.empty()) return {};
+  const auto at = [&](int i) {
+    return list[i].defined() && list[i].scalar_type() == at::kByte ? Tensor() : list[i];
+  };
+  return {at(0), at(1), at(2), at(3), at(4), {at(5), at(6), at(7), at(8), at(9), at(10)}};
 }
 
-std::tuple<std::vector<Tensor>, std::vector<Tensor>> traced_head_forward(int64_t early_work,
-                                                                         HeadNeeds needed,
-                                                                         const Head& head) {
-  check_head(head);
-  const Tensor& input = head.problem.input;
-  const EarlyHeadWork work{early_work};
-  const bool keeps = work == EarlyHeadWork::kKeepMatrix;
-  auto [outputs, memory] = head_forward(head, needed, work, select_tokens(head, !keeps));
+Tensors Memory::to_list() const {
+  return {selection,    summaries,   picked_logits,     matrix,
+          shifts,       sums.input,  sums.weight,       sums.bias,
+          sums.scaling, sums.factor, sums.token_factors};
+}
+
+std::pair<Tensors, Memory> trace_forward(const Plan& plan, Work work) {
+  const auto [outputs, memory] = dispatch::_head_forward(int64_t(work), plan.needed, plan.head);
+  return {outputs, Memory::from(memory)};
+}
+
+std::tuple<Tensors, Tensors> forward_operator(int64_t early_work, Needs needed, const Head& head) {
+  loss_of(head)->check();
+  const Work work{early_work};
+  const bool keeps = work == Work::kKeepMatrix;
+  auto [outputs, memory] = run_forward(plan_call(head, needed), work, select_tokens(head, !keeps));
   if (!keeps) memory.selection = Tensor();
-  return {outputs, absent_as_empty(memory.to_list(), input)};
+  return {outputs, absent_as_empty(memory.to_list(), head.problem.input)};
 }
 
-std::vector<Tensor> traced_head_backward(const RowUpstream& upstream, at::TensorList memory,
-                                         int64_t done, int64_t serving_sum, HeadNeeds needed,
-                                         const Head& head) {
+Tensors trace_backward(const Head& head, Backward backward) {
+  return dispatch::_head_backward(
+      backward.upstream, absent_as_empty(backward.memory.to_list(), head.problem.input),
+      int64_t(backward.done), int64_t(backward.serving_sum), backward.needed, head);
+}
+
+Tensors backward_operator(const RowUpstream& upstream, at::TensorList memory, int64_t done,
+                          int64_t serving_sum, Needs needed, const Head& head) {
   const LinearProblem& problem = head.problem;
-  std::array<Tensor, 4> gradients;
+  Tensors gradients(needed.size());
   if (problem.input.is_meta()) {
     const Tensor likes[] = {problem.input, problem.linear_weight, problem.linear_bias,
                             problem.input.new_empty({2}, at::kDouble)};
@@ -49,14 +60,10 @@ std::vector<Tensor> traced_head_backward(const RowUpstream& upstream, at::Tensor
     }
   } else {
     gradients =
-        head_backward(head, {.needed = needed,
-                             .upstream = upstream,
-                             .done = EarlyHeadWork{done},
-                             .serving_sum = EarlyHeadWork{serving_sum},
-                             .memory = HeadMemory::from(empty_as_absent(memory.vec())),
-                             .has_selection = EarlyHeadWork{done} == EarlyHeadWork::kKeepMatrix});
+        run_backward(head, {needed, upstream, Work{done}, Work{serving_sum}, Memory::from(memory),
+                            /*has_selection=*/Work{done} == Work::kKeepMatrix});
   }
-  return absent_as_empty({gradients.begin(), gradients.end()}, problem.input);
+  return absent_as_empty(std::move(gradients), problem.input);
 }
 
-}  // namespace flashloss::ops
+}  // namespace flashloss::head

@@ -30,7 +30,7 @@ Tensor picks_backward(const Tensor& grad_output, const Tensor& index, const Tens
       run_cross_entropy(problem, {.gradient = true, .upstream = upstream, .targets_checked = true},
                         known)
           .gradient;
-  pick_gradients(problem, known, picks, {upstream, gradient});
+  run_picks(problem, known, picks, {upstream, gradient});
   return gradient;
 }
 

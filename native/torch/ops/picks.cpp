@@ -7,34 +7,8 @@
 #include "ops/cross_entropy_call.h"
 
 namespace flashloss::ops {
-namespace {
 
 using at::Tensor;
-
-// Calls `fill` to say what the kernel is to write.
-void run_picks(const CrossEntropyProblem& problem, const Shard& shard, const Picks& picks,
-               const PickRequest& request, c10::function_ref<void(core::PicksCall&)> fill) {
-  CallBuilder builder(problem, check_cross_entropy(problem, shard),
-                      {.upstream = request.upstream, .targets_checked = true},
-                      {.gradient = request.gradient}, shard);
-  core::PicksCall call{builder.call()};
-  if (picks.index.defined()) {
-    const auto reals = [&](const Tensor& tensor) {
-      return builder.binding().array(tensor, picks.index.sym_sizes(), real_type(problem.input));
-    };
-    call.picks = picks.index.size(-1);
-    call.index = static_cast<const int64_t*>(
-        builder.binding().array(picks.index, picks.index.sym_sizes(), at::kLong));
-    call.picked_logits = reals(picks.logits);
-    call.grad_picks = reals(picks.upstream);
-  }
-  call.zeroes_picks = request.zeroes_picks;
-  call.row_factors = static_cast<double*>(write_address(request.row_factors));
-  fill(call);
-  kernels::picks(problem.input.device(), call);
-}
-
-}  // namespace
 
 void check_index(const Tensor& index, const Shape& samples, const Tensor& input) {
   const at::ScalarType dtype = index.scalar_type();
@@ -59,43 +33,41 @@ RowUpstream upstream_of_picks(const Picks& picks) {
   return {.grad_lse = -at::where(picks.index >= 0, picks.upstream, 0).sum(-1)};
 }
 
-Tensor absent_logits(int64_t samples, int64_t classes, const at::TensorOptions& options) {
-  return at::empty_strided({samples, classes}, {0, 0}, options);
+void run_picks(const CrossEntropyProblem& problem, const Shard& shard, const Picks& picks,
+               const PickRequest& request) {
+  CallBuilder builder(problem, check_cross_entropy(problem, shard),
+                      {.upstream = request.upstream, .targets_checked = true},
+                      {.gradient = request.gradient}, shard);
+  core::PicksCall call{builder.call()};
+  if (picks.index.defined()) {
+    const auto reals = [&](const Tensor& tensor) {
+      return builder.binding().array(tensor, picks.index.sym_sizes(), real_type(problem.input));
+    };
+    call.picks = picks.index.size(-1);
+    call.index = static_cast<const int64_t*>(
+        builder.binding().array(picks.index, picks.index.sym_sizes(), at::kLong));
+    call.picked_logits = reals(picks.logits);
+    call.grad_picks = reals(picks.upstream);
+  }
+  call.zeroes_picks = request.zeroes_picks;
+  call.row_factors = static_cast<double*>(write_address(request.row_factors));
+  call.shifts = static_cast<const double*>(read_address(request.shifts));
+  call.rescalings = static_cast<double*>(write_address(request.rescalings));
+  call.logprobs = write_address(request.logprobs);
+  call.entries = write_address(request.entries);
+  call.coefficients = write_address(request.coefficients);
+  // Sorted, the picks of one class are summed in a fixed order without a search.
+  const bool sums_picks = picks.upstream.defined() && !request.shifts.defined();
+  const Tensor order =
+      sums_picks ? picks.index.argsort(/*stable=*/true, -1).contiguous() : Tensor();
+  call.order = static_cast<const int64_t*>(read_address(order));
+  kernels::picks(problem.input.device(), call);
 }
 
 Tensor pick_logprobs(const CrossEntropyProblem& problem, const Shard& shard, const Picks& picks) {
   const Tensor logprobs = at::empty(picks.index.sizes(), picks.logits.options());
-  run_picks(problem, shard, picks, {},
-            [&](core::PicksCall& call) { call.logprobs = write_address(logprobs); });
+  run_picks(problem, shard, picks, {.logprobs = logprobs});
   return logprobs;
-}
-
-Tensor choose_row_factors(const CrossEntropyProblem& problem, const Shard& shard,
-                          const Picks& picks, const PickRequest& request, const Tensor& shifts) {
-  const Tensor rescalings = at::empty_like(request.row_factors);
-  run_picks(problem, shard, picks, request, [&](core::PicksCall& call) {
-    call.shifts = static_cast<const double*>(read_address(shifts));
-    call.rescalings = static_cast<double*>(write_address(rescalings));
-  });
-  return rescalings;
-}
-
-PickResult pick_gradients(const CrossEntropyProblem& problem, const Shard& shard,
-                          const Picks& picks, const PickRequest& request) {
-  PickResult result;
-  const Tensor order =
-      picks.upstream.defined() ? picks.index.argsort(/*stable=*/true, -1).contiguous() : Tensor();
-  run_picks(problem, shard, picks, request, [&](core::PicksCall& call) {
-    const auto column = [&](int64_t width) {
-      return at::empty({call.samples.count, width},
-                       problem.input.options().dtype(real_type(problem.input)));
-    };
-    if (!request.gradient.defined()) result = {column(call.picks), column(1)};
-    call.order = static_cast<const int64_t*>(read_address(order));
-    call.entries = write_address(result.entries);
-    call.coefficients = write_address(result.coefficients);
-  });
-  return result;
 }
 
 }  // namespace flashloss::ops

@@ -27,32 +27,19 @@ at::Tensor gather_picks(const at::Tensor& rows, const at::Tensor& index);
 // What the picks' upstream gradients amount to for the rest of each row.
 RowUpstream upstream_of_picks(const Picks& picks);
 
-// Logits without memory, for a call that knows its rows' summaries. `dtype` must be that of the
-// logits that were summarised, since it chooses the arithmetic.
-at::Tensor absent_logits(int64_t samples, int64_t classes, const at::TensorOptions& options);
-
-// In these, shard.summaries has one summary for each row of problem.input.
-at::Tensor pick_logprobs(const CrossEntropyProblem& problem, const Shard& shard,
-                         const Picks& picks);
-
+// Each tensor may be undefined. core::PicksCall says more of them.
 struct PickRequest {
   RowUpstream upstream;
-  at::Tensor gradient;  // receives the picks' entries; if undefined, they are returned
+  at::Tensor gradient;  // receives the picks' entries
   bool zeroes_picks = false;
-  at::Tensor row_factors;  // if `gradient` holds exponentials
+  at::Tensor row_factors, shifts, rescalings;  // for a `gradient` that holds exponentials
+  at::Tensor logprobs, entries, coefficients;  // to be filled, in the real type
 };
 
-struct PickResult {
-  at::Tensor entries, coefficients;
-};
-
-// For a `request.gradient` that holds exponentials with these shifts. Fills request.row_factors,
-// and returns a column by which the rows have to be multiplied before they get their entries.
-at::Tensor choose_row_factors(const CrossEntropyProblem& problem, const Shard& shard,
-                              const Picks& picks, const PickRequest& request,
-                              const at::Tensor& shifts);
-
-PickResult pick_gradients(const CrossEntropyProblem& problem, const Shard& shard,
-                          const Picks& picks, const PickRequest& request);
+// In these, shard.summaries has one summary for each row of problem.input.
+void run_picks(const CrossEntropyProblem& problem, const Shard& shard, const Picks& picks,
+               const PickRequest& request);
+at::Tensor pick_logprobs(const CrossEntropyProblem& problem, const Shard& shard,
+                         const Picks& picks);
 
 }  // namespace flashloss::ops

@@ -129,7 +129,7 @@ def linear_cross_entropy(
             replicated("normalizer", normalizer),
         )
         target, weight = replicated("target", target), replicated("weight", weight)
-        # Only for its check: the operator exchanges the rows' summaries itself.
+        # The operator gathers the summaries itself, in chunks whose size the ranks must agree on.
         _shards.gather(hidden.new_empty(0, dtype=torch.float64), start, end, total_classes, group)
         results = torch.ops.flashloss._sharded_linear_cross_entropy.default(
             hidden,
@@ -145,7 +145,7 @@ def linear_cross_entropy(
             total_classes=total_classes,
             rank=rank,
             world_size=world_size,
-            group_name=(group or dist.distributed_c10d._get_default_group()).group_name,
+            group_name=_shards.name_of(group),
             stats=return_stats,
         )
         return CrossEntropyStats(*results) if return_stats else results[0]

@@ -61,6 +61,10 @@ def rank_and_size(group: Group) -> tuple[int, int]:
     return rank, dist.get_world_size(group)
 
 
+def name_of(group: Group) -> str:
+    return (group or dist.distributed_c10d._get_default_group()).group_name
+
+
 def chunk_width(classes: int, world_size: int) -> int:
     """How many classes `torch.chunk` gives to each shard but the last ones."""
     return (classes + world_size - 1) // world_size
@@ -91,10 +95,7 @@ def gather(summary: Tensor, start: int, end: int, total: int, group: Group) -> T
     bounds = [summary.new_full((1,), bound) for bound in (start, end, total)]
     message = torch.cat([summary.flatten(), *bounds])
     world_size = dist.get_world_size(group)
-    messages = message.new_empty(world_size, message.numel())
-    # The same collective under its newer and older names.
-    all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-    all_gather(messages.view(-1), message, group=group)
+    messages: Tensor = torch.ops.flashloss._gather_over_ranks(message, world_size, name_of(group))
 
     # Shards in any order tile the vocabulary if each ends where another starts, or at the total.
     starts, ends, totals = messages[:, -len(bounds) :].unbind(1)

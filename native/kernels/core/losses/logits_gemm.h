@@ -1,17 +1,16 @@
 // The head's first GEMM, for bfloat16 on compute capability 9.0. Its epilogue summarises the rows
-// from the float32 accumulators, so the logits are never rounded. docs/architecture.md explains it.
+// from the float32 accumulators, so the logits are never rounded.
 #pragma once
 
-#include "core/losses/shift.h"
 #include "core/rows/samples.h"
 #include "core/rows/scaling.h"
 
 namespace flashloss::core {
 
-// The classes of one tile. `bias` and `soft_targets` are padded with zeros to a multiple of it.
-inline constexpr int kGemmTileClasses = 192;
-
 struct LogitsGemmCall {
+  // The zeros that must follow `bias` and `soft_targets`, which are read a tile at a time.
+  static constexpr int kPadding = 256;
+
   enum class Output : int8_t {
     kNothing,
     // In bfloat16: 2^(z * log2(e) - the row's shift), times the slope of a softcap's tanh.

@@ -1,38 +1,41 @@
-// What a warp does with its 16 tokens by 192 classes of finished logits.
+// Cross entropy's epilogue: what a warp does with its 16 tokens by 192 classes of finished logits.
+// It summarises them about their own maximum, so that no loss depends on the hint for the shift.
 #pragma once
 
-#include "cuda/gemm/instructions.cuh"
-#include "cuda/gemm/tiles.cuh"
+#include "cuda/gemm/workspace.cuh"
 #include "cuda/reduce/warp.cuh"
 
 namespace flashloss::cuda::hopper {
 
-// A warp stores its exponentials in boxes of this size, through one buffer in shared memory.
-inline constexpr int kBoxTokens = 16, kBoxClasses = 64;
-inline constexpr int kBoxBytes = kBoxTokens * kBoxClasses * 2;
-
-// What the epilogue needs to know of a token. Each lane fetches one token's before the products
-// start, since the epilogue would have to wait for the load.
-struct TokenFacts {
-  int target_column;
-  float hint;
-};
-
 // As the tensor cores leave them, a thread holds two tokens, eight apart. Of each it has two
 // neighbouring classes in every eight, and the three lanes beside it have the others.
 template <bool kCapped, bool kStats>
-class Epilogue {
+class SoftmaxEpilogue {
  public:
-  static constexpr int kValues = kGemmTileClasses / 2;
+  static constexpr int kValues = kTileClasses / 2;
+  using Call = LogitsGemmCall;
+  using Workspace = hopper::Workspace;
+  using Constants = OrientedScaling;
+  struct TokenFacts {
+    int target_column;
+    float hint;
+  };
 
-  __device__ __forceinline__ Epilogue(const LogitsGemmCall& call, const Workspace& workspace,
-                                      float (&logits)[kValues], int first_token, int tile)
+  static __device__ __forceinline__ Constants constants(const Workspace& workspace) {
+    return *workspace.scaling;
+  }
+  static __device__ __forceinline__ TokenFacts facts(const Workspace& workspace, int token) {
+    return {workspace.target_columns[token], workspace.hints[token]};
+  }
+
+  __device__ __forceinline__ SoftmaxEpilogue(const LogitsGemmCall& call, const Workspace& workspace,
+                                             float (&logits)[kValues], int first_token, int tile)
       : call_(call),
         workspace_(workspace),
         x_(logits),
         first_token_(first_token),
         tile_(tile),
-        first_class_(tile * kGemmTileClasses + lane() % 4 * 2) {}
+        first_class_(tile * kTileClasses + lane() % 4 * 2) {}
 
   // The facts of these 16 tokens are in the lanes from `first_lane` on.
   __device__ __forceinline__ void run(const OrientedScaling& scaling, const TokenFacts& facts,
@@ -40,7 +43,7 @@ class Epilogue {
     if (call_.bias) add_bias();
     if (call_.output == LogitsGemmCall::Output::kLogits) store_logits();
     if (scaling.direction != 1) for_each([&](int, int, float& x) { x *= scaling.direction; });
-    if ((tile_ + 1) * kGemmTileClasses > call_.classes) {
+    if ((tile_ + 1) * kTileClasses > call_.classes) {
       for_each(
           [&](int, int column, float& x) { x = exists(column) ? x : -float(core::kInfinity); });
     }
@@ -64,7 +67,7 @@ class Epilogue {
 
     core::ClassSums<float> sums[2] = {};
 #pragma unroll
-    for (int box = 0; box < kGemmTileClasses / kBoxClasses; ++box) {
+    for (int box = 0; box < kTileClasses / kBoxClasses; ++box) {
       uint32_t pairs[kBoxClasses / 4];
 #pragma unroll
       for (int pair = 0; pair < kBoxClasses / 4; ++pair) {
@@ -109,7 +112,7 @@ class Epilogue {
   static __device__ __forceinline__ float shifted_exponent(const OrientedScaling& scaling,
                                                            float max, float hint) {
     const float above_hint = fmaf(max, scaling.rate, -hint);
-    if (above_hint < core::kHighestExponent) return above_hint;
+    if (above_hint < kHighestExponent) return above_hint;
     asm volatile("" : "+f"(max));  // which keeps what follows behind the branch
     const double exponent = scaling.exponent(max);
     return float(exponent - shift_for(exponent, hint));
@@ -147,7 +150,7 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void store_target_logit(int row, int target, float direction) const {
-    if (unsigned(target) >= kGemmTileClasses || target % 8 > 1) return;
+    if (unsigned(target) >= kTileClasses || target % 8 > 1) return;
     float logit = 0;
     for_each([&](int its_row, int column, float x) {
       if (its_row == row) logit = column == target ? x : logit;
@@ -157,7 +160,7 @@ class Epilogue {
 
   // The tile's first class with the best logit. That is NaN if any logit is.
   __device__ __forceinline__ int find_leader(int row, float best) const {
-    int leader = kGemmTileClasses;
+    int leader = kTileClasses;
 #pragma unroll
     for (int i = kValues - 1; i >= 0; --i) {
       if (row_of(i) == row) leader = (x_[i] == best) | (x_[i] != x_[i]) ? column_of(i) : leader;
@@ -214,7 +217,7 @@ class Epilogue {
     publish_to_copies();
     __syncwarp();
     if (lane() == 0)
-      store_box(buffer, matrix, tile_ * kGemmTileClasses + box * kBoxClasses, first_token_);
+      store_box(buffer, matrix, tile_ * kTileClasses + box * kBoxClasses, first_token_);
   }
 
   // Each of a row's four lanes stores one field.

@@ -1,8 +1,9 @@
-// The small kernels around the head's GEMM. Before it, one finds each row's hint. After it, one
-// merges the tiles' summaries, and one brings the tiles that outgrew the hint to their row's shift.
+// The head's first GEMM, and the small kernels around it. Before it, one finds each row's hint.
+// After it, one merges the tiles' summaries, and one brings the tiles that outgrew the hint to
+// their row's shift.
 #include "cuda/base/grid_size.cuh"
 #include "cuda/base/pack.cuh"
-#include "cuda/gemm/tiles.cuh"
+#include "cuda/gemm/epilogue.cuh"
 #include "cuda/reduce/warp.cuh"
 
 namespace flashloss::cuda {
@@ -11,6 +12,9 @@ namespace {
 
 using Summary = core::RowSummary<float>;
 using Values = Pack<core::BFloat16>;
+
+// A block that merges its tiles' summaries: tokens side by side, and threads to each.
+constexpr int kMergingTokens = 8, kMergingParts = 32;
 
 struct Logit {
   float value;
@@ -99,7 +103,7 @@ __device__ __forceinline__ Summary summary_of(const LogitsGemmCall& call,
                   {float(packed & 0xffff), workspace.field(kBelowMax, tile, token)}};
   if (!kBasic && call.tracks_stats) {
     summary.sums.exp_gaps = workspace.field(kExpGaps, tile, token);
-    summary.leader = {best, call.first_class + tile * kGemmTileClasses + (packed >> 16)};
+    summary.leader = {best, call.first_class + tile * kTileClasses + (packed >> 16)};
   }
   if (!kBasic && call.soft_targets) {
     summary.sums.soft_mass = workspace.field(workspace.soft_field, tile, token);
@@ -155,7 +159,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   auto* const row = static_cast<core::BFloat16*>(call.matrix) + token * call.matrix_pitch;
   for (int at = threadIdx.x * Values::kSize; at < call.classes;
        at += kBlockThreads * Values::kSize) {
-    const float best = workspace.field(kBestLogit, at / kGemmTileClasses, token);
+    const float best = workspace.field(kBestLogit, at / kTileClasses, token);
     const double exponent =
         scaling.exponent(scaling.max_score(best, call.scaling_options.softcap != 0));
     // In two halves, since float32 may hold the result and not the whole factor.
@@ -175,7 +179,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 void launch_all(const Launch& launch, const LogitsGemmCall& call) {
   constexpr int kBlockWarps = kBlockThreads / kWarpThreads;
   Workspace workspace{int(core::divide_up(call.tokens, kClusterTokens)) * kClusterTokens,
-                      int(core::divide_up(call.classes, kGemmTileClasses)),
+                      int(core::divide_up(call.classes, kTileClasses)),
                       kExpGaps + call.tracks_stats};
   const size_t tokens = workspace.padded_tokens,
                fields = workspace.soft_field + 2 * bool(call.soft_targets);
@@ -192,14 +196,21 @@ void launch_all(const Launch& launch, const LogitsGemmCall& call) {
 
   prepare<<<tokens / kBlockWarps, kBlockThreads, 0, launch.stream>>>(call, workspace);
   check_launch();
-  launch_gemm(launch, call, workspace);
+  const bool is_capped = call.scaling_options.softcap != 0;
+  const bool stores_exponentials = call.output == LogitsGemmCall::Output::kExponentials;
+  const auto multiply = is_capped
+                            ? (call.tracks_stats ? launch_gemm<SoftmaxEpilogue<true, true>>
+                                                 : launch_gemm<SoftmaxEpilogue<true, false>>)
+                            : (call.tracks_stats ? launch_gemm<SoftmaxEpilogue<false, true>>
+                                                 : launch_gemm<SoftmaxEpilogue<false, false>>);
+  multiply(launch.stream, call, workspace, stores_exponentials ? call.matrix : nullptr,
+           call.matrix_pitch);
   check_launch();
-  const auto merge = call.scaling_options.softcap != 0 || call.tracks_stats || call.soft_targets
-                         ? merge_tiles<false>
-                         : merge_tiles<true>;
+  const auto merge =
+      is_capped || call.tracks_stats || call.soft_targets ? merge_tiles<false> : merge_tiles<true>;
   merge<<<core::divide_up(call.tokens, kMergingTokens), kMergingParts * kMergingTokens, 0,
           launch.stream>>>(call, workspace);
-  if (call.output == LogitsGemmCall::Output::kExponentials) {
+  if (stores_exponentials) {
     align_shifts<<<call.tokens, kBlockThreads, 0, launch.stream>>>(call, workspace);
   }
   if (call.picks > 0) {
@@ -211,7 +222,10 @@ void launch_all(const Launch& launch, const LogitsGemmCall& call) {
 }  // namespace
 }  // namespace hopper
 
-bool can_run_logits_gemm() { return hopper::gemm_fits_device(); }
+bool can_run_logits_gemm() {
+  const int clusters = hopper::resident_clusters<hopper::SoftmaxEpilogue<false, false>>();
+  return cudaGetLastError() == cudaSuccess && clusters > 0;
+}
 
 void logits_gemm(const core::LogitsGemmCall& call) { Launcher(false)(hopper::launch_all, call); }
 

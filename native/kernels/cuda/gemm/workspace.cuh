@@ -1,19 +1,14 @@
-// What the head's GEMM shares with the kernels before and after it.
+// What cross entropy's epilogue shares with the kernels before and after the GEMM.
 #pragma once
 
 #include "core/losses/class_terms.h"
 #include "core/losses/logits_gemm.h"
-#include "cuda/base/launch.h"
+#include "cuda/gemm/gemm.cuh"
 
 namespace flashloss::cuda::hopper {
 
-using core::kGemmTileClasses;
 using core::LogitsGemmCall;
-using core::shift_for;
-
-inline constexpr int kTileTokens = 128;
-inline constexpr int kClusterBlocks = 2;  // along the tokens, so that they share the weight's tile
-inline constexpr int kClusterTokens = kTileTokens * kClusterBlocks;
+static_assert(kTileClasses <= LogitsGemmCall::kPadding);
 
 // Scores of logits that have been multiplied by `direction`, so the greatest has the greatest
 // score.
@@ -39,6 +34,13 @@ struct OrientedScaling {
 // A row's exponentials must share one shift, which has to be chosen before its maximum is known.
 // The hint for it lies this far above the target's exponent: bfloat16 has room on both sides.
 inline constexpr int kHintAboveTarget = 20;
+// The rest of float32's range is for the two GEMMs that follow.
+inline constexpr int kHighestExponent = 60;
+
+// The shift for classes up to `exponent`: the one that is `wished`, unless they would overflow.
+FLASHLOSS_INLINE double shift_for(double exponent, double wished) {
+  return exponent - wished > kHighestExponent ? std::floor(exponent) : wished;
+}
 
 // The words of a tile's summary of one row. The smoothing's two follow the last that is in use.
 enum Field { kBestLogit, kMaximaAndLeader, kBelowMax, kExpGaps };
@@ -59,8 +61,5 @@ struct Workspace {
     return fields[(int64_t(which) * class_tiles + tile) * padded_tokens + token];
   }
 };
-
-void launch_gemm(const Launch& launch, const LogitsGemmCall& call, const Workspace& workspace);
-bool gemm_fits_device();
 
 }  // namespace flashloss::cuda::hopper

@@ -1,37 +1,59 @@
-// The GEMM itself. A block has one warpgroup that loads and two that multiply. Those two take
-// turns: while one has the tensor cores for a tile, the other runs the epilogue of its last one.
-// Clusters claim their tiles as they go, so none waits for a multiprocessor that another kernel
-// holds.
+// input @ weight.T in bfloat16, for compute capability 9.0. A block has one warpgroup that loads
+// and two that multiply. Those two take turns: while one has the tensor cores for a tile, the other
+// runs the epilogue of its last one. Clusters claim their tiles as they go, so the GEMM loses only
+// its share when another kernel, such as a collective, holds a multiprocessor.
+//
+// It is written against the instructions themselves, since an epilogue may need each row's maximum
+// first, and so it compiles in seconds with no library to fetch. The build fails if ptxas reports
+// that it would serialise the products.
+//
+// An Epilogue has:
+//   Call        with the operands (input, weight), their pitches, and tokens, classes and hidden
+//   Workspace   with the counter `claimed_tiles`, which starts as 0
+//   Constants   which a thread loads once, from the workspace
+//   TokenFacts  which a lane loads for one token before the products, so that it need not wait
+//   later a constructor and run(), for a warp's kBoxTokens by kTileClasses of finished products
+#pragma once
+
 #include <cudaTypedefs.h>
 
 #include <algorithm>
 #include <atomic>
-
 #include <stdexcept>
 #include <string>
 
-#include "cuda/gemm/epilogue.cuh"
+#include "core/base/portability.h"
+#include "cuda/base/launch.h"
+#include "cuda/gemm/instructions.cuh"
 
 namespace flashloss::cuda::hopper {
-namespace {
+
+constexpr int kTileTokens = 128, kTileClasses = 192;
+constexpr int kClusterBlocks = 2;  // along the tokens, so that they share the weight's tile
+constexpr int kClusterTokens = kTileTokens * kClusterBlocks;
+constexpr int kStages = 5;                // steps of the operands in shared memory
+constexpr int64_t kBandBytes = 16 << 20;  // of the input, which stay in L2
+
+// An epilogue may store 16-bit results in boxes of this size, through its warp's buffer.
+constexpr int kBoxTokens = 16, kBoxClasses = 64, kBoxBytes = kBoxTokens * kBoxClasses * 2;
 
 constexpr int kGroupThreads = 128, kGroupWarps = 4, kThreads = 3 * kGroupThreads;
 constexpr int kLoadingRegisters = 24, kMultiplyingRegisters = 240;
 constexpr int kStepHidden = 64, kRowBytes = kStepHidden * 2;
-constexpr int kInputBytes = kTileTokens * kRowBytes, kWeightBytes = kGemmTileClasses * kRowBytes;
+constexpr int kInputBytes = kTileTokens * kRowBytes, kWeightBytes = kTileClasses * kRowBytes;
 constexpr int kSwizzleAlignment = 1024;
 constexpr int kMostDevices = 128;  // torch numbers them with a signed byte
 
-// The loader is at most kGemmStages tiles ahead of every reader in the cluster, and announces at
+// The loader is at most kStages tiles ahead of every reader in the cluster, and announces at
 // most two more. So a slot has been read before it is used again, with no barrier to say so.
 constexpr int kTileSlots = 8;
-static_assert(kTileSlots >= kGemmStages + 2 && kTileSlots % 2 == 0);
+static_assert(kTileSlots >= kStages + 2 && kTileSlots % 2 == 0);
 
 // The places in shared memory. A stage holds one step's operands.
 struct Shared {
-  static constexpr int kBuffers = kGemmStages * (kInputBytes + kWeightBytes);
+  static constexpr int kBuffers = kStages * (kInputBytes + kWeightBytes);
   static constexpr int kBarriers = kBuffers + 2 * kGroupWarps * kBoxBytes;
-  static constexpr int kSlots = kBarriers + 8 * (2 * kGemmStages + 2 + kTileSlots);
+  static constexpr int kSlots = kBarriers + 8 * (2 * kStages + 2 + kTileSlots);
   static constexpr int kBytes = kSlots + 4 * kTileSlots + kSwizzleAlignment;
 
   uint32_t base;
@@ -40,8 +62,8 @@ struct Shared {
   __device__ uint32_t weight(int stage) const { return input(stage) + kInputBytes; }
   __device__ uint32_t buffer(int warp) const { return base + kBuffers + warp * kBoxBytes; }
   __device__ uint32_t filled(int stage) const { return base + kBarriers + 8 * stage; }
-  __device__ uint32_t emptied(int stage) const { return filled(kGemmStages + stage); }
-  __device__ uint32_t turn(int group) const { return filled(2 * kGemmStages + group); }
+  __device__ uint32_t emptied(int stage) const { return filled(kStages + stage); }
+  __device__ uint32_t turn(int group) const { return filled(2 * kStages + group); }
   __device__ uint32_t announced(int slot) const { return turn(2 + slot); }
   __device__ uint32_t tile(int slot) const { return base + kSlots + 4 * slot; }
 };
@@ -65,12 +87,12 @@ struct Ring {
 
   __device__ void advance(int steps) {
     stage += steps;
-    parity ^= stage / kGemmStages & 1;
-    stage %= kGemmStages;
+    parity ^= stage / kStages & 1;
+    stage %= kStages;
   }
 
   __device__ void next() {
-    if (++stage == kGemmStages) stage = 0, parity ^= 1;
+    if (++stage == kStages) stage = 0, parity ^= 1;
   }
 };
 
@@ -89,18 +111,20 @@ struct Schedule {
   }
 };
 
+template <class Epilogue>
 struct Parameters {
-  CUtensorMap input, weight, matrix;
-  LogitsGemmCall call;
-  Workspace workspace;
+  CUtensorMap input, weight, boxes;
+  typename Epilogue::Call call;
+  typename Epilogue::Workspace workspace;
   Schedule schedule;
   int steps;
 };
 
 // By one thread. Each block of the cluster fetches a part of the weight's tile for all of them.
-// The first block claims the tiles.
-__device__ __forceinline__ void load_tiles(const Parameters& parameters, Shared shared) {
-  constexpr int kOwnClasses = kGemmTileClasses / kClusterBlocks;
+// The first block claims the tiles. No result depends on which cluster takes one.
+template <class Epilogue>
+__device__ __forceinline__ void load_tiles(const Parameters<Epilogue>& parameters, Shared shared) {
+  constexpr int kOwnClasses = kTileClasses / kClusterBlocks;
   const int own_class = blockIdx.x % kClusterBlocks * kOwnClasses;
   const bool claims = own_class == 0;
   if (claims) announce_tile(shared, 0, blockIdx.x / kClusterBlocks);
@@ -121,16 +145,16 @@ __device__ __forceinline__ void load_tiles(const Parameters& parameters, Shared 
       arrive_expecting(filled, kInputBytes + kWeightBytes);
       load_box(shared.input(ring.stage), parameters.input, step * kStepHidden, place.x, filled);
       broadcast_box(shared.weight(ring.stage) + own_class * kRowBytes, parameters.weight,
-                    step * kStepHidden, place.y * kGemmTileClasses + own_class, filled,
+                    step * kStepHidden, place.y * kTileClasses + own_class, filled,
                     (1 << kClusterBlocks) - 1);
     }
     if (claims) announce_tile(shared, nth + 1, gridDim.x / kClusterBlocks + claimed);
   }
 }
 
-template <bool kCapped, bool kStats>
-__device__ __forceinline__ void multiply_tiles(const Parameters& parameters, Shared shared,
-                                               int warp) {
+template <class Epilogue>
+__device__ __forceinline__ void multiply_tiles(const Parameters<Epilogue>& parameters,
+                                               Shared shared, int warp) {
   const int group = warp / kGroupWarps, lane = threadIdx.x % kWarpThreads;
   // A stage is loaded again once every warp that reads it, in any block, has let it go.
   const auto release = [&](int stage) {
@@ -138,18 +162,17 @@ __device__ __forceinline__ void multiply_tiles(const Parameters& parameters, Sha
   };
   Ring ring;
   ring.advance(group * parameters.steps);
-  const OrientedScaling scaling = *parameters.workspace.scaling;
+  const typename Epilogue::Constants constants = Epilogue::constants(parameters.workspace);
   for (unsigned nth = group;; nth += 2) {
     const int tile = __shfl_sync(0xffffffff, await_tile(shared, nth), 0);
     if (tile >= parameters.schedule.tiles()) break;
     const int2 place = parameters.schedule.place(tile);
     const int first_token = place.x + warp % kGroupWarps * kBoxTokens;
     const int own_token = first_token + lane / kBoxTokens * (kTileTokens / 2) + lane % kBoxTokens;
-    const TokenFacts facts{parameters.workspace.target_columns[own_token],
-                           parameters.workspace.hints[own_token]};
+    const typename Epilogue::TokenFacts facts = Epilogue::facts(parameters.workspace, own_token);
     // 64 tokens each. The first product ignores the zeros, but without them ptxas 12 runs the
     // products one at a time.
-    float upper[kGemmTileClasses / 2] = {}, lower[kGemmTileClasses / 2] = {};
+    float upper[kTileClasses / 2] = {}, lower[kTileClasses / 2] = {};
     await_barrier(shared.turn(group), (nth - 1) / 2 % 2);
     int previous = 0;
 #pragma unroll 1
@@ -178,23 +201,23 @@ __device__ __forceinline__ void multiply_tiles(const Parameters& parameters, Sha
     // One copy of the code serves both halves, which saves registers.
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
-      Epilogue<kCapped, kStats>(parameters.call, parameters.workspace, upper,
-                                first_token + half * kTileTokens / 2, place.y)
-          .run(scaling, facts, half * kBoxTokens, parameters.matrix, shared.buffer(warp));
+      Epilogue(parameters.call, parameters.workspace, upper, first_token + half * kTileTokens / 2,
+               place.y)
+          .run(constants, facts, half * kBoxTokens, parameters.boxes, shared.buffer(warp));
       if (half == 0) memcpy(upper, lower, sizeof(upper));
     }
   }
   if (lane == 0) await_stores();
 }
 
-template <bool kCapped, bool kStats>
+template <class Epilogue>
 __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThreads, 1)
-    gemm(const __grid_constant__ Parameters parameters) {
+    gemm(const __grid_constant__ Parameters<Epilogue> parameters) {
   extern __shared__ char memory[];
   const Shared shared{(uint32_t(__cvta_generic_to_shared(memory)) + kSwizzleAlignment - 1) &
                       ~uint32_t(kSwizzleAlignment - 1)};
   if (threadIdx.x == 0) {
-    for (int stage = 0; stage < kGemmStages; ++stage) {
+    for (int stage = 0; stage < kStages; ++stage) {
       init_barrier(shared.filled(stage), 1);
       init_barrier(shared.emptied(stage), kClusterBlocks * kGroupWarps);
     }
@@ -211,14 +234,15 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
     if (threadIdx.x == 0) load_tiles(parameters, shared);
   } else {
     take_registers<kMultiplyingRegisters>();
-    multiply_tiles<kCapped, kStats>(parameters, shared, warp - kGroupWarps);
+    multiply_tiles(parameters, shared, warp - kGroupWarps);
   }
   // No block may exit while another can still write to its shared memory.
   __syncwarp();
   sync_cluster();
 }
 
-CUtensorMap map_matrix(const void* data, int rows, int columns, int64_t pitch, int box_rows) {
+inline CUtensorMap map_matrix(const void* data, int rows, int columns, int64_t pitch,
+                              int box_rows) {
   static const auto encode = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
@@ -242,57 +266,38 @@ CUtensorMap map_matrix(const void* data, int rows, int columns, int64_t pitch, i
 
 // How many clusters of a kernel run at once on the current device. Asking takes microseconds,
 // during which the GPU would be idle.
-template <bool kCapped, bool kStats>
+template <class Epilogue>
 int resident_clusters() {
   static std::atomic<int> known[kMostDevices];
   int device = 0, clusters = 0;
   cudaGetDevice(&device);
   if (known[device]) return known[device];
-  cudaFuncSetAttribute(gemm<kCapped, kStats>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                       Shared::kBytes);
+  cudaFuncSetAttribute(gemm<Epilogue>, cudaFuncAttributeMaxDynamicSharedMemorySize, Shared::kBytes);
   const cudaLaunchConfig_t config{dim3(kClusterBlocks), dim3(kThreads), Shared::kBytes};
-  cudaOccupancyMaxActiveClusters(&clusters, gemm<kCapped, kStats>, &config);
+  cudaOccupancyMaxActiveClusters(&clusters, gemm<Epilogue>, &config);
   return known[device] = clusters;
 }
 
-template <bool kCapped, bool kStats>
-void launch_variant(const Launch& launch, const Parameters& parameters) {
-  const int tiles = parameters.schedule.token_tiles * parameters.schedule.class_tiles;
-  const int blocks = std::min(resident_clusters<kCapped, kStats>(), tiles) * kClusterBlocks;
-  gemm<kCapped, kStats><<<blocks, kThreads, Shared::kBytes, launch.stream>>>(parameters);
-}
-
-}  // namespace
-
-bool gemm_fits_device() {
-  const int clusters = resident_clusters<false, false>();
-  return cudaGetLastError() == cudaSuccess && clusters > 0;
-}
-
-void launch_gemm(const Launch& launch, const LogitsGemmCall& call, const Workspace& workspace) {
-  Parameters parameters{
+// `boxes` is the matrix in which the epilogue stores its boxes, if it does.
+template <class Epilogue>
+void launch_gemm(cudaStream_t stream, const typename Epilogue::Call& call,
+                 const typename Epilogue::Workspace& workspace, void* boxes, int64_t boxes_pitch) {
+  const int token_tiles = int(core::divide_up(call.tokens, kClusterTokens));
+  const int class_tiles = int(core::divide_up(call.classes, kTileClasses));
+  const int64_t bands =
+      core::divide_up(2 * int64_t(token_tiles) * kClusterTokens * call.hidden, kBandBytes);
+  Parameters<Epilogue> parameters{
       .input = map_matrix(call.input, call.tokens, call.hidden, call.input_pitch, kTileTokens),
       .weight = map_matrix(call.weight, call.classes, call.hidden, call.weight_pitch,
-                           kGemmTileClasses / kClusterBlocks),
+                           kTileClasses / kClusterBlocks),
       .call = call,
       .workspace = workspace,
+      .schedule = {token_tiles, class_tiles, int(core::divide_up(token_tiles, bands))},
       .steps = int(core::divide_up(call.hidden, kStepHidden))};
-  if (call.output == LogitsGemmCall::Output::kExponentials) {
-    parameters.matrix =
-        map_matrix(call.matrix, call.tokens, call.classes, call.matrix_pitch, kBoxTokens);
-  }
-  const int token_tiles = workspace.padded_tokens / kClusterTokens;
-
-  const int64_t bands =
-      core::divide_up(2 * int64_t(workspace.padded_tokens) * call.hidden, kGemmBandBytes);
-  parameters.schedule = {token_tiles, workspace.class_tiles,
-                         int(core::divide_up(token_tiles, bands))};
-
-  const auto variant =
-      call.scaling_options.softcap != 0
-          ? (call.tracks_stats ? launch_variant<true, true> : launch_variant<true, false>)
-          : (call.tracks_stats ? launch_variant<false, true> : launch_variant<false, false>);
-  variant(launch, parameters);
+  if (boxes)
+    parameters.boxes = map_matrix(boxes, call.tokens, call.classes, boxes_pitch, kBoxTokens);
+  const int clusters = std::min(resident_clusters<Epilogue>(), token_tiles * class_tiles);
+  gemm<Epilogue><<<clusters * kClusterBlocks, kThreads, Shared::kBytes, stream>>>(parameters);
 }
 
 }  // namespace flashloss::cuda::hopper

@@ -1,0 +1,107 @@
+// The loss of linear_cross_entropy.
+#pragma once
+
+#include "head/plan.h"
+#include "ops/cross_entropy_call.h"
+
+namespace flashloss::head {
+
+class CrossEntropyLoss : public Loss {
+ public:
+  explicit CrossEntropyLoss(const Head& head, const char* name = "cross_entropy")
+      : Loss(head, name) {
+    is_cross_entropy = learns_scaling = true;
+  }
+
+  Memory new_memory(const c10::SymInt& tokens) const override {
+    return {.summaries = new_summaries(tokens, head_.problem.input)};
+  }
+
+  Tensor bound_gradient(const Bounds& bound, const Upstream& upstream) const override {
+    const LinearProblem& problem = head_.problem;
+    // Token by token, since a huge weight on an unused class must not count.
+    Tensor of_loss = bound.of(problem.weight, 1);
+    if (problem.weight.defined()) {
+      of_loss = of_loss.take(problem.target.to(at::kLong).clamp(0, of_loss.size(0) - 1)) +
+                of_loss.mean() * problem.options.label_smoothing;
+    }
+    if (problem.options.z_loss != 0) of_loss = of_loss + 2 * problem.options.z_loss * bound.lse();
+    return bound.through(upstream.rows, of_loss);
+  }
+
+  void summarize(Chunk& chunk) override {
+    if (!chunk.shard.summaries.defined()) chunk.shard.summaries = summaries_of(chunk);
+  }
+
+  ChunkGradient differentiate(Chunk& chunk) override {
+    if (chunk.plan.exponentials) return from_exponentials(chunk);
+    const Tensor& logits = chunk.problem.input;
+    const bool is_summarized = chunk.shard.summaries.defined();
+    const CrossEntropyResult result =
+        run_cross_entropy(chunk.problem,
+                          {.stats = chunk.tracks_stats && !is_summarized,
+                           .summaries = !is_summarized,
+                           .gradient = true,
+                           .scaling_gradients = chunk.plan.needed[kOfScaling],
+                           .gradient_buffer = logits,
+                           .upstream = chunk.upstream,
+                           .needs_quick_tanh = chunk.plan.backend->summarizes,  // as it did
+                           .targets_checked = true,
+                           .first_row = chunk.tokens.first()},
+                          chunk.shard);
+    if (!is_summarized) chunk.shard.summaries = result.summaries;
+    if (chunk.picks.index.defined() || chunk.zeroes_picks) {
+      run_picks(chunk.problem, chunk.shard, chunk.picks,
+                {chunk.upstream, logits, chunk.zeroes_picks});
+    }
+    const at::ScalarType dtype = chunk.hidden.scalar_type();
+    return {logits.scalar_type() == dtype ? logits : new_matrix_like(logits, dtype).copy_(logits),
+            {},
+            result.scaling_gradients};
+  }
+
+  Tensors outputs(const Plan& plan, const Memory& memory) const override {
+    const Tensor& input = head_.problem.input;
+    const LossOptions& options = head_.problem.options;
+    const Shape tokens = token_shape(head_);
+    const CrossEntropyRequest request{.loss = true, .stats = head_.stats, .targets_checked = true};
+    if (input.is_meta())
+      return new_loss_outputs(input, tokens, parse_reduction(options.reduction), request).outputs();
+    Chunk all = all_tokens(plan, memory);
+    all.problem.options.reduction = options.reduction;
+    all.problem.options.normalizer = options.normalizer;
+    Tensors outputs = run_cross_entropy(all.problem, request, all.shard).outputs();
+    for (Tensor& output : outputs) {
+      if (output.dim() == 1) output = output.view_symint(tokens);
+    }
+    return outputs;
+  }
+
+ protected:
+  // From the logits, or by merging the summaries of the rows' parts.
+  static Tensor summaries_of(const Chunk& chunk) {
+    const CrossEntropyRequest request{.stats = chunk.tracks_stats,
+                                      .summaries = true,
+                                      .targets_checked = true,
+                                      .first_row = chunk.tokens.first()};
+    return run_cross_entropy(chunk.problem, request, chunk.shard).summaries;
+  }
+
+ private:
+  // Apart from its picks, a row's gradient is one factor times its exponentials.
+  static ChunkGradient from_exponentials(const Chunk& chunk) {
+    const Tensor &matrix = chunk.problem.input, &room = chunk.room_for_row_factors;
+    const Tensor factors = room.defined() ? room : chunk.shifts.new_empty({matrix.size(0), 1});
+    const Tensor rescalings = at::empty_like(factors);
+    run_picks(chunk.problem, chunk.shard, chunk.picks,
+              {chunk.upstream, matrix, chunk.zeroes_picks, factors, chunk.shifts, rescalings});
+    // Nearly every row is multiplied by 1, and is not touched. The others have an extreme upstream
+    // value or weight, or a target some 20 nats below their best class.
+    scale_into(matrix, matrix, rescalings);
+    run_picks(chunk.problem, chunk.shard, chunk.picks,
+              {chunk.upstream, matrix, chunk.zeroes_picks, factors});
+    return {matrix, factors};
+  }
+};
+
+}  // namespace flashloss::head

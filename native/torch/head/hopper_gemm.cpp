@@ -1,0 +1,85 @@
+// The back end on our own GEMM, whose epilogue summarises the rows. kernels/cuda/gemm/ has it.
+#include <ATen/record_function.h>
+
+#include "core/base/tuning.h"
+#include "core/losses/logits_gemm.h"
+#include "generated/DeviceKernels.h"
+#include "head/plan.h"
+#include "ops/cross_entropy_call.h"
+#include "ops/targets.h"
+
+namespace flashloss::head {
+namespace {
+
+using Output = core::LogitsGemmCall::Output;
+
+// With rows that the copy engine can read.
+Tensor aligned(const Tensor& matrix) {
+  const bool is_aligned = matrix.stride(1) == 1 && matrix.stride(0) >= matrix.size(1) &&
+                          matrix.stride(0) * 2 % kPackBytes == 0 &&
+                          reinterpret_cast<uintptr_t>(read_address(matrix)) % kPackBytes == 0;
+  return is_aligned ? matrix : at::empty(matrix.sizes(), matrix.options()).copy_(matrix);
+}
+
+Tensor padded(const Tensor& by_class) {
+  if (!by_class.defined()) return by_class;
+  return at::constant_pad_nd(by_class.to(at::kFloat), {0, core::LogitsGemmCall::kPadding});
+}
+
+Tensor soft_targets_of(const Head& head) {
+  const LinearProblem& problem = head.problem;
+  if (problem.options.label_smoothing == 0) return {};
+  const int64_t classes = problem.linear_weight.size(0);
+  const Tensor shares =
+      at::full({classes}, problem.options.label_smoothing / double(total_classes(head)),
+               problem.input.options().dtype(at::kFloat));
+  return problem.weight.defined()
+             ? shares * problem.weight.narrow(0, head.ranks.first_class, classes).to(at::kFloat)
+             : shares;
+}
+
+Gemm prepare_hopper_gemm(const Plan& plan, const Linear& linear) {
+  return [&plan, weight = aligned(linear.weight), bias = padded(linear.bias),
+          soft_targets = padded(soft_targets_of(plan.head))](Chunk& chunk) {
+    const Tensor hidden = aligned(chunk.hidden);
+    RECORD_FUNCTION("flashloss::logits_gemm", std::vector<c10::IValue>({hidden, weight.t()}));
+    const Tensor &matrix = chunk.problem.input, &index = chunk.picks.index;
+    const Tensor& room = chunk.room_for_summaries;
+    chunk.shard.summaries = room.defined() ? room : new_summaries(hidden.size(0), hidden);
+    if (index.defined())
+      chunk.picks.logits = at::empty(index.sizes(), hidden.options().dtype(at::kFloat));
+    Binding binding(hidden.device());
+    core::LogitsGemmCall call{
+        .tokens = int(hidden.size(0)),
+        .classes = int(weight.size(0)),
+        .hidden = int(hidden.size(1)),
+        .input = read_address(hidden),
+        .weight = read_address(weight),
+        .input_pitch = hidden.stride(0),
+        .weight_pitch = weight.stride(0),
+        .bias = static_cast<const float*>(read_address(bias)),
+        .soft_targets = static_cast<const float*>(read_address(soft_targets)),
+        .targets = bind_targets(binding, chunk.problem.target, chunk.problem.options.ignore_index,
+                                total_classes(plan.head)),
+        .first_class = chunk.shard.first_class,
+        .scaling_options = bind_scaling(binding, chunk.problem.options),
+        .tracks_stats = chunk.tracks_stats,
+        .output = !matrix.defined()   ? Output::kNothing
+                  : plan.exponentials ? Output::kExponentials
+                                      : Output::kLogits,
+        .matrix = write_address(matrix),
+        .matrix_pitch = matrix.defined() ? matrix.stride(0) : 0,
+        .shifts = static_cast<double*>(write_address(chunk.shifts)),
+        .summaries = write_address(chunk.shard.summaries),
+        .picks = index.defined() ? int(index.size(1)) : 0,
+        .index = static_cast<const int64_t*>(read_address(index)),
+        .picked_logits = static_cast<float*>(write_address(chunk.picks.logits))};
+    kernels::logits_gemm(hidden.device(), call);
+  };
+}
+
+}  // namespace
+
+const Backend kHopperGemm{"hopper", true, prepare_hopper_gemm};
+
+}  // namespace flashloss::head

@@ -1,0 +1,134 @@
+#include "head/plan.h"
+
+#include "core/base/tuning.h"
+#include "core/rows/scaling.h"
+#include "ops/device_kernel.h"
+#include "ops/settings.h"
+
+namespace flashloss::head {
+namespace {
+
+// Fewer tokens leave the weight gradient's GEMM bound by reading and writing its float32 sum.
+constexpr int64_t kChunkTokens = 4096;
+constexpr int64_t kSmallestChunkBytes = 512 << 20, kLargestChunkBytes = 1 << 30;  // for each head
+
+bool suits_hopper_gemm(const Head& head) {
+  const LinearProblem& problem = head.problem;
+  const LossOptions& options = problem.options;
+  // Symbolic sizes occur only while tracing, where either answer gives results of the same shapes.
+  const Tensor& weight = problem.linear_weight;
+  const c10::SymBool has_whole_packs =
+      (weight.sym_size(1) % (kPackBytes / 2)).sym_eq(0).sym_and(weight.sym_numel().sym_gt(0));
+  if (!TORCH_STATICALLY_KNOWN_TRUE(has_whole_packs)) return false;
+  // Its epilogue has only the quick tanh.
+  if (options.softcap &&
+      (options.learned_temperature.defined() ||
+       float(*options.softcap * (1 / options.temperature)) > core::kQuickTanhMaxGain)) {
+    return false;
+  }
+  // Smoothing's gradient needs a pass over the logits, which is faster over rounded ones.
+  const bool wants_only_speed =
+      !problem.chunks.logits_dtype && !head.stats && options.reduction != "none";
+  return options.label_smoothing == 0 || !wants_only_speed;
+}
+
+int64_t largest_chunk(const Plan& plan) {
+  const Head& head = plan.head;
+  if (head.problem.chunks.chunk_size) return *head.problem.chunks.chunk_size;
+  // A wider matrix needs a narrow copy for its gradient.
+  const Tensor& input = head.problem.input;
+  const int64_t own = c10::elementSize(plan.matrix_dtype) +
+                      (plan.matrix_dtype == input.scalar_type() ? 0 : input.element_size());
+  const int64_t row_bytes =
+      core::divide_up(total_classes(head), head.ranks.world_size) * plan.loss->class_bytes(own);
+  const int64_t fitting = std::clamp(kChunkTokens, kSmallestChunkBytes / row_bytes,
+                                     kLargestChunkBytes * plan.loss->heads / row_bytes);
+  return fitting < kWholeTiles ? std::max<int64_t>(fitting, 1)
+                               : fitting / kWholeTiles * kWholeTiles;
+}
+
+bool may_keep_matrix(const Plan& plan, const c10::SymInt& tokens) {
+  if (!plan.loss->is_cross_entropy || plan.chunk_tokens == 0) return false;
+  const LinearProblem& problem = plan.head.problem;
+  const int64_t limit = problem.chunks.max_saved_bytes.value_or(settings::max_saved_bytes);
+  const int64_t row_bytes = std::max<int64_t>(problem.linear_weight.sym_size(0).expect_int(), 1) *
+                            c10::elementSize(plan.matrix_dtype);
+  return TORCH_STATICALLY_KNOWN_TRUE(
+      tokens.sym_le(limit < 0 ? plan.chunk_tokens : limit / row_bytes));
+}
+
+std::pair<Work, Guess> early_work(const Plan& plan, const c10::SymInt& tokens, bool eager) {
+  const LossOptions& options = plan.head.problem.options;
+  const bool is_frozen = plan.needed == Needs{true}, is_reduced = options.reduction != "none";
+  const bool has_one_output = !plan.head.stats && plan.loss->has_one_value_a_token;
+  const bool has_one_upstream = has_one_output && is_reduced;
+  if (is_frozen && has_one_output) return {Work::kSumForLoss, Guess::kNone};
+  if (is_frozen && plan.loss->is_cross_entropy && options.label_smoothing == 0)
+    return {Work::kSumOverSoftmax, Guess::kNoEntropy};
+  // A tracer's kept matrix has to include the ignored tokens, which the sums can skip.
+  if ((eager || !has_one_upstream) && may_keep_matrix(plan, tokens))
+    return {Work::kKeepMatrix, Guess::kNone};
+  if (has_one_upstream) return {Work::kSumForLoss, Guess::kNone};
+  if (!eager || !plan.loss->has_one_value_a_token) return {Work::kNothing, Guess::kNone};
+  return {is_reduced ? Work::kSumForLoss : Work::kNothing, Guess::kUniform};
+}
+
+}  // namespace
+
+Plan plan_call(const Head& head, const Needs& needed, const Occasion& occasion) {
+  const LinearProblem& problem = head.problem;
+  Plan plan{head, needed, loss_of(head)};
+  plan.matrix_dtype = plan.summary_dtype = library_logits_dtype(head, problem.input);
+  if (head.has_own_gemm && suits_hopper_gemm(head)) {
+    plan.backend = &kHopperGemm;
+    plan.exponentials =
+        problem.options.label_smoothing == 0 && !occasion.needs_logits && !needed[kOfScaling];
+    plan.matrix_dtype = plan.exponentials ? at::kBFloat16 : at::kFloat;
+    plan.summary_dtype = at::kBFloat16;
+  }
+  const Tensor& weight = problem.linear_weight;
+  if (weight.sym_size(0).maybe_as_int() && weight.sym_size(1).maybe_as_int())
+    plan.chunk_tokens = largest_chunk(plan);
+  if (occasion.tokens && needed != Needs{})
+    std::tie(plan.work, plan.guess) = early_work(plan, *occasion.tokens, occasion.eager);
+  return plan;
+}
+
+std::pair<Tensor, Tensor> Plan::new_rows(const c10::SymInt& tokens) const {
+  const at::TensorOptions options = head.problem.input.options();
+  return {new_matrix(tokens, head.problem.linear_weight.sym_size(0), options.dtype(matrix_dtype)),
+          exponentials ? at::empty_symint({tokens}, options.dtype(at::kDouble)) : Tensor()};
+}
+
+bool has_own_gemm(c10::Device device) {
+  // A fake tensor can name a GPU that is not there.
+  if (!device.is_cuda() ||
+      std::max<int>(device.index(), 0) >= at::detail::getCUDAHooks().deviceCount())
+    return false;
+  const c10::DeviceGuard guard(device);
+  const c10::Device current = guard.current_device();
+  return !why_unusable(current) && cuda_queries.has_own_gemm(current.index());
+}
+
+bool may_use_own_gemm(const Head& head) {
+  const Tensor& input = head.problem.input;
+  return input.scalar_type() == at::kBFloat16 &&
+         head.problem.chunks.logits_dtype != at::kBFloat16 && loss_of(head)->is_cross_entropy &&
+         has_own_gemm(input.device());
+}
+
+// Of an eager forward that ignores no token. With `has_own_gemm`, it is as if the device had one.
+std::string describe_plan(Needs needed, const Head& given) {
+  constexpr const char* kWorkNames[] = {"nothing", "keep_matrix", "sum_for_loss", "sum_for_logprob",
+                                        "sum_over_softmax"};
+  Head head = given;
+  head.has_own_gemm |= may_use_own_gemm(head);
+  loss_of(head)->check();
+  const Plan plan = plan_call(head, needed, {head.problem.target.sym_numel()});
+  return c10::str(
+      "loss=", plan.loss->name, " schedule=", plan.schedule->name, " gemm=", plan.backend->name,
+      " matrix=", plan.exponentials ? "exponentials" : "logits", " dtype=", plan.matrix_dtype,
+      " chunk=", plan.chunk_tokens, " work=", kWorkNames[int(plan.work)]);
+}
+
+}  // namespace flashloss::head

@@ -1,0 +1,82 @@
+// The plan of a call: which schedule, GEMM back end and loss serve it, and with what sizes.
+#pragma once
+
+#include "head/library_gemm.h"
+#include "head/loss.h"
+
+namespace flashloss::head {
+
+// A back end makes the logits. Its Gemm fills a chunk's matrix and the logits of its picks.
+using Gemm = std::function<void(Chunk&)>;
+struct Backend {
+  const char* name;
+  bool
+      summarizes;  // whether it fills in cross entropy's summaries too, and can do without a matrix
+  Gemm (*prepare)(const Plan& plan, const Linear& linear);
+};
+extern const Backend kLibraryGemm, kHopperGemm;
+
+// One visit to all the logits. It fills what the memory has room for and does not know yet.
+struct Pass {
+  const Memory& memory;
+  std::optional<Upstream> upstream;  // with these, it sums the gradients too
+  bool is_final = false;             // whether they are the real ones, which nothing will scale
+  bool knows_summaries = false, knows_matrix = false;
+  bool may_overwrite = false;  // the known matrix
+};
+
+// A schedule cuts a pass into parts.
+struct Schedule {
+  const char* name;
+  Sums (*run)(const Plan& plan, Pass pass);
+};
+extern const Schedule kChunksOfTokens;
+
+// What a forward does to spare its backward the first GEMM.
+enum class Work : int64_t {
+  kNothing,
+  kKeepMatrix,      // keeps the logits, or their exponentials
+  kSumForLoss,      // all three GEMMs, as if each loss had the upstream gradient 1
+  kSumForLogprob,   // likewise for each log-probability
+  kSumOverSoftmax,  // for a frozen head: each token's mean of the weight's rows, but for its picks
+};
+
+// What that work assumes of the upstream gradients, and the backward has to check.
+enum class Guess : int64_t {
+  kNone,
+  kUniform,  // every token gets one value, through one output
+  kNoEntropy,
+};
+
+struct Plan {
+  const Head& head;
+  Needs needed;
+  std::unique_ptr<Loss> loss;
+  const Schedule* schedule = &kChunksOfTokens;
+  const Backend* backend = &kLibraryGemm;
+  bool exponentials = false;  // whether the matrix holds those in place of the logits
+  at::ScalarType matrix_dtype;
+  at::ScalarType summary_dtype;  // the type of logits whose arithmetic the summaries have
+  int64_t chunk_tokens = 0;      // at most; 0 for a weight of symbolic size
+  Work work = Work::kNothing;    // unless the last backward has shown the guess to be wrong
+  Guess guess = Guess::kNone;
+
+  // The matrix for that many tokens, and any shifts of its exponentials.
+  std::pair<Tensor, Tensor> new_rows(const c10::SymInt& tokens) const;
+};
+
+struct Occasion {
+  std::optional<c10::SymInt>
+      tokens;  // the selected ones, for a forward that chooses its early work
+  bool eager = true;
+  bool needs_logits = false;  // for a gradient that exponentials cannot give
+};
+
+// It adds no guard on a symbolic size. The back end depends on the head alone, so that a forward
+// and its backward see the same logits.
+Plan plan_call(const Head& head, const Needs& needed, const Occasion& occasion = {});
+
+// For Head::has_own_gemm, since beneath a tracer the tensors have no device.
+bool may_use_own_gemm(const Head& head);
+
+}  // namespace flashloss::head
