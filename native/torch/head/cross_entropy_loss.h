@@ -45,7 +45,7 @@ class CrossEntropyLoss : public Loss {
                            .scaling_gradients = chunk.plan.needed[kOfScaling],
                            .gradient_buffer = logits,
                            .upstream = chunk.upstream,
-                           .needs_quick_tanh = chunk.plan.backend->summarizes,  // as it did
+                           .needs_quick_tanh = chunk.plan.backend->summarizes,  // like the epilogue
                            .targets_checked = true,
                            .first_row = chunk.tokens.first()},
                           chunk.shard);

@@ -1,4 +1,5 @@
-// Every launch shape and every threshold of speed, as measured on an H100 and its host.
+// Every launch shape and every threshold of speed, as measured on an H100 and its host. The head
+// and its GEMM keep theirs beside their code.
 #pragma once
 
 #include <cstdint>
@@ -24,25 +25,6 @@ inline constexpr int kLogSoftmaxMinRowBytes = 8 << 10, kLogSoftmaxBackwardMinRow
 inline constexpr int kLogSoftmaxLongRowClasses = 100'000;
 // Along another dimension than the last, from this many classes and this many rows side by side.
 inline constexpr int kLogSoftmaxStridedClasses = 512, kLogSoftmaxAdjacentRows = 32;
-
-// ---- The head
-
-// Fewer tokens leave the weight gradient's GEMM bound by reading and writing its float32 sum.
-inline constexpr int64_t kChunkTokens = 4096;
-inline constexpr int64_t kSmallestChunkBytes = 512 << 20, kLargestChunkBytes = 1 << 30;
-inline constexpr int64_t kChunkTokenStep = 256;  // whole tiles of the GEMMs
-
-// cuBLAS is several times slower unless every size is a multiple of this.
-inline constexpr int64_t kGemmSizeStep = 8;
-
-// A float16 weight gradient of one chunk passes through float32 in pieces of this size.
-inline constexpr int64_t kWidePieceBytes = 32 << 20;
-
-// Our own GEMM: the steps of operands in shared memory, and the hidden states that stay in L2.
-inline constexpr int kGemmStages = 5;
-inline constexpr int64_t kGemmBandBytes = 16 << 20;
-// A block that merges its tiles' summaries: tokens side by side, and threads to each.
-inline constexpr int kMergingTokens = 8, kMergingParts = 32;
 
 // ---- The CPU
 
