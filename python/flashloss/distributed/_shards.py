@@ -51,7 +51,7 @@ def sharded(name: str, value: Any, model_name: str, model: Any) -> Any:
 def rank_and_size(group: Group) -> tuple[int, int]:
     rank = dist.get_rank(group)
     if rank < 0:
-        raise ValueError("this process is not a member of group")
+        raise ValueError("flashloss: this process is not a member of group")
     return rank, dist.get_world_size(group)
 
 
