@@ -139,8 +139,10 @@ class LinearCrossEntropyLoss(_Loss):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Gives a module that an earlier release pickled the defaults of the options it lacks."""
+        super().__setstate__(state)
         default = LinearCrossEntropyLoss()
-        super().__setstate__(vars(default) | state)
+        for name in {*default._option_names} - {*self._option_names}:
+            setattr(self, name, getattr(default, name))
         self._option_names = default._option_names
 
     def forward(
