@@ -124,8 +124,7 @@ concept RowSlice =
       S::merge(call, summary, summary);
       S::merge_parts_in_team(call, team, summary);
       // From a whole row's summary to its outputs, and to its written classes.
-      typename S::Row(call, 0, target, summary);
-      { row.store_outputs() } -> std::same_as<core::Totals>;
+      { typename S::Row(call, 0, target, summary).store_outputs() } -> std::same_as<core::Totals>;
       { S::finish(call, 0, target, summary) } -> std::same_as<core::Totals>;
       slice.write(team, slice.inputs(), target, row, upstream);
       slice.write_zeros(team);
