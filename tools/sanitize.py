@@ -22,7 +22,9 @@ TOOLS = {
     "memcheck": (*OUR_KERNELS, "--report-api-errors", "no"),
     "racecheck": (),  # with a filter, it crashes in some of cuBLAS's kernels
     "synccheck": OUR_KERNELS,
-    "initcheck": (),  # it has to see torch's kernels write our inputs
+    # It has to see torch's kernels write our inputs. It misses cuBLAS's bulk stores into its own
+    # workspace, which this kernel then reads.
+    "initcheck": ("--kernel-name-exclude", "kns=splitKreduce"),
 }
 WORKLOAD = Path(__file__).with_name("sanitizer_workload.py")
 # The workload's last line, without which a clean report proves nothing.

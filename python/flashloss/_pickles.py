@@ -3,8 +3,10 @@
 import sys
 
 from ._losses import class_losses, distillation, log_probs, pointwise
+from ._runtime import library
 
 sys.modules |= {
+    "flashloss._library": library,
     "flashloss._functional": class_losses,
     "flashloss._distillation": distillation,
     "flashloss._log_probs": log_probs,

@@ -373,7 +373,8 @@ LEFT = {
 
 @pytest.mark.parametrize("form", LEFT, ids=lambda form: form.__name__)
 def test_left_with_its_reason(device, override, compiler, form):
-    assert_like_stock(torch.compile(form, fullgraph=True), form, draw(device))
+    precision = torch.bfloat16 if form is logits_that_only_the_graph_has else None  # its own dtype
+    assert_like_stock(torch.compile(form, fullgraph=True), form, draw(device), precision)
     assert outcomes() == (0, {LEFT[form]: 1})
     assert "flashloss" not in compiler
 

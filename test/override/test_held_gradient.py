@@ -295,8 +295,9 @@ def test_the_peak_is_no_higher_than_stock(device, forward):
 
     stock = footprint_on(device, step)
     with one_pass(), through("override", device):
-        for _ in range(CALLS_UNTIL_HIT + 1):
-            assert footprint_on(device, step).peak <= stock.peak + SCRATCH_BYTES[device]
+        step()  # A loss goes by the step before, which was another test's.
+        peaks = [footprint_on(device, step).peak for _ in range(CALLS_UNTIL_HIT)]
+    assert max(peaks) <= stock.peak + SCRATCH_BYTES[device], peaks
 
 
 @pytest.mark.parametrize("loss", ["cross_entropy", "mse_loss"])

@@ -11,17 +11,20 @@ import reference
 from comparison import assert_close, assert_same_bits
 from distilling import LOG_SOFTMAX_OPS as OPS
 from distilling import check_log_softmax
-from problems import DTYPES, LAYOUTS, dtype_name, every_path, lay_out, normal
+from problems import DTYPES, LAYOUTS, PATHS, dtype_name, lay_out, normal
 from stock import assert_raises_like_stock, fallbacks, fused_calls, served
 
 pytestmark = pytest.mark.usefixtures("override")
 every_served_dtype = pytest.mark.parametrize("dtype", DTYPES[:3], ids=dtype_name)
 
 
-@pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.usefixtures("every_log_softmax")
 class TestWhereverItIsAsked:
-    @every_path
+    @pytest.fixture
+    def device(self, cuda):
+        return cuda
+
+    @pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
     @every_served_dtype
     def test_each_path(self, path, dtype, device):
         check_log_softmax(path.logits(dtype, device))

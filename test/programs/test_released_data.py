@@ -209,6 +209,10 @@ def test_a_function_or_result_that_was_pickled_by_its_earlier_name(module, name)
     assert pickle.loads(f"cflashloss.{module}\n{name}\n.".encode()) is getattr(flashloss, name)
 
 
+def test_a_checkpoint_may_hold_the_build_info():
+    assert pickle.loads(b"cflashloss._library\nBuildInfo\n.") is type(flashloss.build_info())
+
+
 @every_release
 def test_a_saved_benchmark(release):
     path = STORED / release / "benchmark.json"
