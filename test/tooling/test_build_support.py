@@ -438,23 +438,34 @@ def test_torchs_of_one_version_differ_by_their_headers(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ["cmake", "ninja"])), reason="needs cmake and ninja")
-def test_commands_of_an_install(tmp_path):
-    """What CMake plans under pip, with MAX_JOBS set."""
-    variables = {"XDG_CACHE_HOME": str(tmp_path), "FLASHLOSS_CACHE": "1", "MAX_JOBS": "2"}
+def test_plan_of_an_install_is_the_same_in_any_folder(tmp_path):
+    plans = [planned_compilations(tmp_path / name) for name in ("checkout", "clone")]
+    assert len({tuple(re.findall(r"--tools (\w+)", "".join(plan))) for plan in plans}) == 1
+    assert plans[0] and all("cache.py" in line for line in plans[0])
+
+    kernels = [line for line in plans[0] if " -x cu " in line]
+    assert bool(kernels) == bool(torch.version.cuda)
+    for folder in (str(toolchain.TORCH_ROOT), "native/torch"):
+        assert not any(folder in line for line in kernels)
+
+    build = tmp_path / "clone/build"
+    assert "pool compilers\n  depth = 2" in (build / "CMakeFiles/rules.ninja").read_text()
+    assert (build / "build.ninja").read_text().count("pool = compilers") == len(plans[1])
+
+
+def planned_compilations(checkout):
+    """What CMake would run under pip with MAX_JOBS=2, in a new copy of the source."""
+    for name in ("native", "tools"):
+        shutil.copytree(ROOT / name, checkout / name)
+    for name in ("CMakeLists.txt", "pyproject.toml", "codegen.yaml"):
+        shutil.copy(ROOT / name, checkout)
+    variables = {"XDG_CACHE_HOME": str(checkout), "MAX_JOBS": "2"}
     variables |= {name: os.environ[name] for name in ("PATH", "CUDA_HOME") if name in os.environ}
-    command = ["cmake", "-GNinja", f"-B{tmp_path}", "-DSKBUILD=2", "-DTORCH_CUDA_ARCH_LIST=9.0"]
+    command = ["cmake", "-GNinja", "-Bbuild", "-DSKBUILD=2", "-DTORCH_CUDA_ARCH_LIST=9.0"]
     command.append(f"-DPython_EXECUTABLE={sys.executable}")
-    result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=checkout, env=variables, capture_output=True, text=True)
     if "needs a working nvcc" in result.stderr:
         pytest.skip("needs nvcc")
     assert result.returncode == 0, result.stderr
-
-    plan = subprocess.check_output(["ninja", "-C", tmp_path, "-t", "commands"], text=True)
-    compilations = [line for line in plan.splitlines() if " -c " in line]
-    assert compilations and all("cache.py" in line for line in compilations)
-    kernels = [line for line in compilations if " -x cu " in line]
-    assert bool(kernels) == bool(torch.version.cuda)
-    for folder in (toolchain.TORCH_ROOT, ROOT / "native/torch"):
-        assert not any(str(folder) in line for line in kernels)
-    assert "pool compilers\n  depth = 2" in (tmp_path / "CMakeFiles/rules.ninja").read_text()
-    assert (tmp_path / "build.ninja").read_text().count("pool = compilers") == len(compilations)
+    plan = subprocess.check_output(["ninja", "-C", checkout / "build", "-t", "commands"], text=True)
+    return [line for line in plan.splitlines() if " -c " in line]

@@ -11,7 +11,8 @@ endif()
 function(cache_objects target language tools)
   if(SKBUILD AND CACHE_FOLDER)
     # cache.py skips the flags that hold a path. Those of the user count, and ours do not.
-    string(REPLACE "${CMAKE_${language}_FLAGS_INIT}" "" flags "${CMAKE_${language}_FLAGS}")
+    string(STRIP "${CMAKE_${language}_FLAGS_INIT}" our_flags)
+    string(REPLACE "${our_flags}" "" flags "${CMAKE_${language}_FLAGS}")
     string(SHA256 tools "${tools} ${flags}")
     # It comes first, so that an object which another launcher rejects is not kept.
     set_property(TARGET ${target} PROPERTY ${language}_COMPILER_LAUNCHER
