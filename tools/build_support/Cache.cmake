@@ -13,7 +13,7 @@ function(cache_objects target language tools)
     # cache.py skips the flags that hold a path. Those of the user count, and ours do not.
     string(STRIP "${CMAKE_${language}_FLAGS_INIT}" our_flags)
     string(REPLACE "${our_flags}" "" flags "${CMAKE_${language}_FLAGS}")
-    string(SHA256 tools "${tools} ${flags}")
+    string(SHA256 tools "${tools} ${flags}$ENV{${language}FLAGS}")
     # It comes first, so that an object which another launcher rejects is not kept.
     set_property(TARGET ${target} PROPERTY ${language}_COMPILER_LAUNCHER
         ${Python_EXECUTABLE} -IS ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/cache.py
