@@ -166,14 +166,16 @@ def test_other_systems_are_refused_at_once(monkeypatch, system):
         runpy.run_module("tools.build_support.user_torch")
 
 
-def test_rocm_gets_the_cpu_half_and_a_warning(tmp_path, monkeypatch, capsys):
+def test_rocm_gets_the_cpu_half_and_a_warning(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setattr(torch.version, "hip", "7.2")
     monkeypatch.setenv("FLASHLOSS_CACHE", "0")
     monkeypatch.setattr(sys, "argv", ["toolchain", "--version=1", f"--output={tmp_path}"])
     toolchain.main()
-    assert "ROCm, so only the CPU will be served" in capsys.readouterr().out
     assert json.loads((tmp_path / "build_info.json").read_text())["cuda_version"] is None
+    flashloss = pytest.importorskip("flashloss")
+    with pytest.warns(UserWarning, match="ROCm, so flashloss serves only the CPU"):
+        flashloss.enable()
 
 
 def test_install_page_starts_with_a_pinned_torch_in_a_command_of_its_own():
@@ -432,9 +434,14 @@ def test_torchs_of_one_version_differ_by_their_headers(tmp_path, monkeypatch):
     monkeypatch.setattr(toolchain, "TORCH_ROOT", tmp_path)
     (tmp_path / "include").mkdir()
     before = toolchain.cache_variables(None)
-    (tmp_path / "include/Tensor.h").touch()
+    (tmp_path / "include/Tensor.h").write_text("struct Tensor;")
     after = toolchain.cache_variables(None)
     assert before["TORCH_DIGEST"] != after["TORCH_DIGEST"] and before["TOOLS"] == after["TOOLS"]
+    (tmp_path / "include/ATen").symlink_to(ROOT / "examples")
+    linked = toolchain.cache_variables(None)
+    monkeypatch.setattr(torch, "__version__", "2.11.99")
+    keys = [each["TORCH_DIGEST"] for each in (after, linked, toolchain.cache_variables(None))]
+    assert keys[0] != keys[1] != keys[2]
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ["cmake", "ninja"])), reason="needs cmake and ninja")

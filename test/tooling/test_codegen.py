@@ -224,11 +224,12 @@ void visit_pointwise_loss(int index, const double (&options)[2], Visit&& visit) 
 
 namespace flashloss {
 namespace cuda {
-void run_huber_loss(const core::PointwiseCall& call);
-void run_l1_loss(const core::PointwiseCall& call);
-void pointwise(const core::PointwiseCall& call) {
-  if (call.functor == 0) run_huber_loss(call);
-  if (call.functor == 1) run_l1_loss(call);
+struct Runtime;
+void run_huber_loss(const Runtime& runtime, const core::PointwiseCall& call);
+void run_l1_loss(const Runtime& runtime, const core::PointwiseCall& call);
+void pointwise(const Runtime& runtime, const core::PointwiseCall& call) {
+  if (call.functor == 0) run_huber_loss(runtime, call);
+  if (call.functor == 1) run_l1_loss(runtime, call);
 }
 }  // namespace cuda
 }  // namespace flashloss
@@ -239,8 +240,8 @@ void pointwise(const core::PointwiseCall& call) {
 
 namespace flashloss {
 namespace cuda {
-void run_huber_loss(const core::PointwiseCall& call) {
-  run_pointwise(call, core::Huber(call.options[0]));
+void run_huber_loss(const Runtime& runtime, const core::PointwiseCall& call) {
+  run_pointwise(runtime, call, core::Huber(call.options[0]));
 }
 }  // namespace cuda
 }  // namespace flashloss
@@ -264,9 +265,9 @@ namespace kernels { extern DeviceKernel<core::ToyCall> everywhere; }
 namespace cpu::DEFAULT { void everywhere(const core::ToyCall& call); }
 namespace cpu::AVX2 { void everywhere(const core::ToyCall& call); }
 namespace cpu::AVX512 { void everywhere(const core::ToyCall& call); }
-namespace cuda { void everywhere(const core::ToyCall& call); }
+namespace cuda { struct Runtime; void everywhere(const Runtime& runtime, const core::ToyCall& call); }
 namespace kernels { extern DeviceKernel<core::ToyCall> gpu_only; }
-namespace cuda { void gpu_only(const core::ToyCall& call); }
+namespace cuda { struct Runtime; void gpu_only(const Runtime& runtime, const core::ToyCall& call); }
 }  // namespace flashloss
 ==== RegisterCpuKernels.cpp
 // Generated from codegen.yaml. Do not edit.
@@ -279,11 +280,12 @@ DeviceKernel<core::ToyCall> kernels::gpu_only{"gpu_only", nullptr};
 ==== cuda/RegisterCudaKernels.cpp
 // Generated from codegen.yaml. Do not edit.
 #include "generated/DeviceKernels.h"
+#include "cuda_runtime/runtime.h"
 
 namespace flashloss {
 [[maybe_unused]] static const bool registered = [] {
-  kernels::everywhere.cuda = cuda::everywhere;
-  kernels::gpu_only.cuda = cuda::gpu_only;
+  kernels::everywhere.cuda = [](const auto& call) { cuda::everywhere(cuda::current_runtime(), call); };
+  kernels::gpu_only.cuda = [](const auto& call) { cuda::gpu_only(cuda::current_runtime(), call); };
   return true;
 }();
 }  // namespace flashloss

@@ -47,15 +47,19 @@ def cache_variables(nvcc: str | None) -> dict[str, list[str]]:
     home = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     if not is_on("FLASHLOSS_CACHE", os.environ.get("FLASHLOSS_CACHE", "")) or home[0] != "/":
         return {}
-    hidden_flags = ("CPATH", "CPLUS_INCLUDE_PATH", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+    hidden_flags = "CC CXX CPATH CPLUS_INCLUDE_PATH NVCC_PREPEND_FLAGS NVCC_APPEND_FLAGS".split()
     tools = [platform.machine(), *platform.libc_ver(), *(os.getenv(n, "") for n in hidden_flags)]
     for compiler in (nvcc, cuda.host_compiler()) if nvcc else ():
         tools.append(subprocess.check_output([compiler, "--version"], text=True))
     return {
         "CACHE_FOLDER": [f"{home}/flashloss/objects"],
         "TOOLS": tools,
-        # Two builds of torch can have one version.
-        "TORCH_DIGEST": [cache.digest([TORCH_ROOT / "include"])],
+        # Two builds can have one version, and conda keeps the headers elsewhere or links to them.
+        "TORCH_DIGEST": [
+            torch.__version__,
+            torch.version.git_version,
+            cache.digest(sorted(TORCH_ROOT.glob("include/*"))),
+        ],
     }
 
 
@@ -86,8 +90,6 @@ def main() -> None:
         "TORCH_CPU_LIBRARIES": [loaded_library(n) for n in ("torch_cpu", "c10", "[gi]?omp5?")],
     }
     torch_cuda = torch.version.cuda if is_on("FLASHLOSS_CUDA", args.cuda) else None
-    if torch.version.hip:
-        print("-- flashloss: warning: this torch is for ROCm, so only the CPU will be served")
     nvcc = required_nvcc(torch_cuda) if torch_cuda else None
     architectures = []
     if nvcc:

@@ -1,5 +1,6 @@
 """The switch that sends PyTorch's own losses to our kernels."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -25,6 +26,8 @@ def enable(device: str | torch.device = "cuda") -> None:
 
     A call that we cannot serve goes to PyTorch's kernel, and `stats` gives the reason.
     """
+    if torch.version.hip and _device_type(device) == "cuda":
+        warnings.warn("this torch is for ROCm, so flashloss serves only the CPU", stacklevel=2)
     ops._set_enabled(_device_type(device), True)
     override_torch_head()
 
