@@ -113,7 +113,7 @@ def test_all_switches_on_the_integrations_without_importing_their_libraries():
     script = """
 import sys, torch, flashloss
 from flashloss.integrations import transformers, trl
-print(flashloss.is_enabled("cuda"), transformers._PATCH.is_enabled, trl._PATCH.is_enabled)
+print(flashloss.is_enabled("cuda"), transformers._PATCH.is_enabled, trl._PATCHES[0].is_enabled)
 print(flashloss.is_enabled("cpu"), "transformers" in sys.modules, "trl" in sys.modules)
 """
     assert run_python(script, "all") == ["True"] * 3 + ["False"] * 3
