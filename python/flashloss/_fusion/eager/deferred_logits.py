@@ -55,6 +55,7 @@ class HeadCall:
         self.metrics: TokenMetrics | None = None
         self.grad_mode = torch.is_grad_enabled()
         self.gave_loss = False
+        self.met_dynamo = False
         self.is_used = False
         """Whether anything has used the logits but a fused loss."""
         self.on_use: list[Callable[[], None]] = []

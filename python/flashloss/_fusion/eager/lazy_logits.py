@@ -1,5 +1,6 @@
 """Deferred logits in eager code: a `LazyTensor`, which computes them when they are first read."""
 
+import gc
 import inspect
 import traceback
 import weakref
@@ -75,6 +76,7 @@ class LazyLogits(LazyTensor, DeferredLogits):
 
     def __tensor_flatten__(self) -> NoReturn:
         """Dynamo calls this as the logits enter a graph. If it may not break, they turn real."""
+        self.call.met_dynamo = True
         if not forbids_graph_breaks():
             LazyTensor.__tensor_flatten__(self)
         self.call.stop_deferring(FULLGRAPH)
@@ -135,6 +137,8 @@ def end_call(call: HeadCall) -> None:
 
     Later would be too late: a fused optimizer changes the weight without leaving a trace.
     """
+    if call.met_dynamo:  # A trace that failed on the logits can leave them in a cycle of garbage.
+        gc.collect()
     for reference in call.lazy:
         logits = reference()
         # One that retains its gradient is computed already, and autograd refuses to swap it.
