@@ -124,6 +124,13 @@ def a_maximum_far_above_the_target_on_another_rank(device):
     compare(tensors, my_span(sizes))
 
 
+def a_float32_bias(device):
+    sizes = [200, 31, 0][: dist.get_world_size()]
+    for dtype in DTYPES[:2]:
+        bias = 1000 + normal(sum(sizes), torch.float32, device)
+        compare(head(9, sum(sizes), dtype, device), my_span(sizes), linear_bias=bias)
+
+
 def all_ranks_get_the_same_bits(device):
     sizes = [700, 33, 400][: dist.get_world_size()]
     tensors = random_head(9, sum(sizes), torch.bfloat16, device, 24)
@@ -295,6 +302,7 @@ CHECKS = (
     default_layouts,
     padded_shards,
     a_maximum_far_above_the_target_on_another_rank,
+    a_float32_bias,
     all_ranks_get_the_same_bits,
     three_gemms,
     other_derivatives_are_refused,

@@ -9,7 +9,7 @@ from .exact import Exact, wide
 
 
 class Linear:
-    """A head's logits, which may be rounded once to the type of `input` unless float32 is asked."""
+    """A head's logits, which may be rounded to the type of `input` unless anything is float32."""
 
     def __init__(self, input, linear_weight, linear_bias, logits_dtype):
         self.hidden, self.matrix = wide(input), wide(linear_weight)
@@ -21,6 +21,8 @@ class Linear:
         self.narrow_step = self.narrow.eps / torch.finfo(arithmetic).eps
         bias_size = bias.abs().nan_to_num(posinf=0)
         self.slack = 2 * (self.hidden.abs() @ self.matrix.abs().T + bias_size)
+        if logits_dtype is None and linear_bias is not None:
+            logits_dtype = linear_bias.dtype
         if logits_dtype != torch.float32 or input.dtype == arithmetic:
             is_exact = self.logits.to(input.dtype) == self.logits
             rounding = torch.where(is_exact, 0, self.logits.abs() + bias_size)

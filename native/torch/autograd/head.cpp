@@ -42,10 +42,13 @@ void apply_autocast(Members::Named hidden, Members::Named weight, Members::Named
   if (autocasts) input = input.to(at::autocast::get_autocast_dtype(device));
   ops::check_float(hidden.name, input);
   for (const auto& [name, tensor] : {weight, bias}) {
-    TORCH_CHECK(!tensor->defined() || tensor->scalar_type() == input.scalar_type() ||
-                    (autocasts && tensor->scalar_type() != at::kDouble),
+    if (!tensor->defined()) continue;
+    const at::ScalarType dtype = tensor->scalar_type();
+    const bool may_be_wide = tensor == bias.tensor && input.element_size() == 2;
+    TORCH_CHECK(dtype == input.scalar_type() || (may_be_wide && dtype == at::kFloat) ||
+                    (autocasts && dtype != at::kDouble),
                 "flashloss: ", name, " must have the ", hidden.name, "'s dtype, ",
-                input.scalar_type(), ", but got ", tensor->scalar_type());
+                input.scalar_type(), may_be_wide ? ", or Float" : "", ", but got ", dtype);
   }
 }
 
@@ -138,14 +141,17 @@ struct HeadLoss : LossOf<HeadLoss> {
     head::loss_of(head)->check();
     const Targets targets(problem.target, head::token_shape(head), problem.options.ignore_index, {},
                           at::kFloat);
-    const bool rounds = problem.chunks.logits_dtype != at::kFloat && !head.has_own_gemm;
     const auto logits_of = [&](const Tensor& hidden, const Tensor& weight, const Tensor& bias) {
       const head::Linear linear(head, hidden, weight, bias);
-      const auto operand = [&](const Tensor& tensor) {
-        return tensor.defined() && !rounds ? tensor.to(ops::real_type(hidden)) : tensor;
-      };
-      return at::linear(operand(at::where(targets.kept.unsqueeze(-1), hidden, 0)),
-                        operand(linear.weight), operand(linear.bias));
+      const at::ScalarType dtype = head.has_own_gemm
+                                       ? ops::real_type(hidden)
+                                       : head::library_logits_dtype(head, hidden, bias);
+      const at::ScalarType of_sum =
+          bias.defined() ? c10::promoteTypes(dtype, linear.bias.scalar_type()) : dtype;
+      const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+      return at::linear(at::where(targets.kept.unsqueeze(-1), hidden, 0).to(of_sum),
+                        linear.weight.to(of_sum), bias.defined() ? linear.bias.to(of_sum) : bias)
+          .to(dtype);
     };
     const CrossEntropyProblem rows{
         logits_of(problem.input, problem.linear_weight, problem.linear_bias), problem.target,

@@ -6,9 +6,6 @@ namespace {
 
 using core::divide_up;
 
-// A float16 weight gradient of one chunk passes through float32 in pieces of this size.
-constexpr int64_t kWidePieceBytes = 32 << 20;
-
 int64_t tokens_in_a_chunk(const Plan& plan, const Pass& pass, int64_t tokens) {
   const LinearProblem& problem = plan.head.problem;
   // If the gradient needs no memory of its own, there is no reason to cut it.
@@ -26,9 +23,7 @@ void write_final_weight(const Sums& sums, const Tensor& matrix, const Tensor& hi
   const at::ScalarType real = real_type(hidden);
   if (!sums.factor.defined() && (whole.dtype() == hidden.dtype() || whole.scalar_type() == real))
     return multiply_into(whole, matrix.t(), hidden, 0);
-  const int64_t step =
-      divide_up(kWidePieceBytes / 4, std::max<int64_t>(hidden.size(1), 1) * kWholeTiles) *
-      kWholeTiles;
+  const int64_t step = classes_in_a_wide_piece(hidden.size(1));
   for (int64_t first = 0; first < whole.size(0); first += step) {
     const Tensor piece = whole.slice(0, first, first + step), wide = at::empty_like(piece, real);
     multiply_into(wide, matrix.slice(1, first, first + step).t(), hidden, 0);

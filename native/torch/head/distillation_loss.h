@@ -76,7 +76,7 @@ class DistillationLoss : public Loss {
 
  private:
   at::ScalarType teacher_dtype() const {
-    return library_logits_dtype(head_, head_.teacher.teacher_input);
+    return library_logits_dtype(head_, head_.teacher.teacher_input, head_.teacher.teacher_bias);
   }
 
   void run(Chunk& chunk, DistillationRequest request) {

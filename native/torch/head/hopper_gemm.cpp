@@ -1,7 +1,6 @@
 // The back end on our own GEMM, whose epilogue summarises the rows. kernels/cuda/gemm/ has it.
 #include <ATen/record_function.h>
 
-#include "core/base/tuning.h"
 #include "core/losses/logits_gemm.h"
 #include "generated/DeviceKernels.h"
 #include "head/plan.h"
@@ -16,8 +15,7 @@ using Output = core::LogitsGemmCall::Output;
 // With rows that the copy engine can read.
 Tensor aligned(const Tensor& matrix) {
   const bool is_aligned = matrix.stride(1) == 1 && matrix.stride(0) >= matrix.size(1) &&
-                          matrix.stride(0) * 2 % kPackBytes == 0 &&
-                          reinterpret_cast<uintptr_t>(read_address(matrix)) % kPackBytes == 0;
+                          starts_on_packs(matrix, matrix.stride(0));
   return is_aligned ? matrix : at::empty(matrix.sizes(), matrix.options()).copy_(matrix);
 }
 

@@ -69,7 +69,15 @@ void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, int clas
 }
 
 void Linear::apply(const Tensor& hidden, Tensor logits) const {
-  if (bias.defined() && logits.is_contiguous() && logits.scalar_type() == weight.scalar_type()) {
+  if (bias.defined() && bias.element_size() > logits.element_size()) {
+    const int64_t step = classes_in_a_wide_piece(hidden.size(0));
+    for (int64_t first = 0; first < weight.size(0); first += step) {
+      const Tensor piece = logits.slice(1, first, first + step);
+      const Tensor wide = new_matrix_like(piece, bias.scalar_type());
+      slab(first, step).apply(hidden, wide);
+      piece.copy_(wide);
+    }
+  } else if (bias.defined() && logits.is_contiguous() && logits.dtype() == weight.dtype()) {
     at::addmm_out(logits, bias, hidden, weight.t());  // which adds the bias as it goes
   } else {
     if (bias.defined()) logits.copy_(bias);

@@ -9,23 +9,43 @@ namespace flashloss::head {
 // second is whole tiles of any GEMM.
 inline constexpr int64_t kFastSizeStep = 8, kWholeTiles = 256;
 
+// A result that has to pass through float32 does so in pieces of about 32 MiB.
+inline int64_t classes_in_a_wide_piece(int64_t values_of_each) {
+  return core::divide_up(8 << 20, std::max<int64_t>(values_of_each, 1) * kWholeTiles) * kWholeTiles;
+}
+
 // out = a @ b, plus `out` if it `adds`. `out` may be wider than the operands. `class_dim` names the
 // size that counts classes: 0 is out's rows, 1 its columns, and kInnerDim the one that is summed.
 inline constexpr int kInnerDim = 2;
 void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, int class_dim,
                    bool adds = false);
 
-inline at::ScalarType library_logits_dtype(const Head& head, const Tensor& hidden) {
-  return head.problem.chunks.logits_dtype == at::kFloat ? real_type(hidden) : hidden.scalar_type();
+// A float32 bias would lose its digits in narrower logits, or overflow them.
+inline at::ScalarType library_logits_dtype(const Head& head, const Tensor& hidden,
+                                           const Tensor& bias) {
+  const at::ScalarType unasked = bias.defined() ? bias.scalar_type() : hidden.scalar_type();
+  return head.problem.chunks.logits_dtype.value_or(unasked) == at::kFloat ? real_type(hidden)
+                                                                          : hidden.scalar_type();
 }
 
-// A linear layer, with its weight in the dtype of the hidden states and its bias in the logits'.
+// A linear layer, with its weight in the dtype of the hidden states. Its bias is in the logits',
+// unless that would round a float32 one.
 struct Linear {
   Tensor weight, bias;
 
   Linear(const Head& head, const Tensor& hidden, const Tensor& weight, const Tensor& bias)
       : weight(weight.to(hidden.scalar_type())),
-        bias(bias.defined() ? bias.to(library_logits_dtype(head, hidden)) : bias) {}
+        bias(!bias.defined() || bias.scalar_type() == at::kFloat
+                 ? bias
+                 : bias.to(library_logits_dtype(head, hidden, bias))) {}
+
+  // Up to `count` of its classes.
+  Linear slab(int64_t first, int64_t count) const {
+    Linear part = *this;
+    part.weight = weight.slice(0, first, first + count);
+    if (bias.defined()) part.bias = bias.slice(0, first, first + count);
+    return part;
+  }
 
   void apply(const Tensor& hidden, Tensor logits) const;
 };

@@ -59,7 +59,7 @@ class Loss {
   Loss(const Head& head, const char* name) : name(name), head_(head) {}
   virtual ~Loss() = default;
 
-  // The weight and the bias may have any floating type; they are cast to the input's.
+  // The weight and the bias may have any floating type; Linear casts them.
   virtual void check() const;
   // What a chunk holds for each logit, if the engine's own share is `own`.
   virtual int64_t class_bytes(int64_t own) const { return own; }

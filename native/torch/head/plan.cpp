@@ -78,7 +78,8 @@ std::pair<Work, Guess> early_work(const Plan& plan, const c10::SymInt& tokens, b
 Plan plan_call(const Head& head, const Needs& needed, const Occasion& occasion) {
   const LinearProblem& problem = head.problem;
   Plan plan{head, needed, loss_of(head)};
-  plan.matrix_dtype = plan.summary_dtype = library_logits_dtype(head, problem.input);
+  plan.matrix_dtype = plan.summary_dtype =
+      library_logits_dtype(head, problem.input, problem.linear_bias);
   if (head.has_own_gemm && suits_hopper_gemm(head)) {
     plan.backend = &kHopperGemm;
     plan.exponentials =

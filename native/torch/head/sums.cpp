@@ -1,4 +1,3 @@
-#include "core/base/tuning.h"
 #include "core/losses/scale.h"
 #include "generated/DeviceKernels.h"
 #include "head/plan.h"
@@ -124,8 +123,7 @@ Tensor scale_into(Tensor to, const Tensor& from, const Tensor& factor) {
   const int64_t pitch = by_row ? to.stride(0) : 0;
   const auto is_aligned = [&](const Tensor& tensor) {
     return (by_row ? tensor.stride(0) == pitch && tensor.stride(1) == 1 : tensor.is_contiguous()) &&
-           pitch * tensor.element_size() % kPackBytes == 0 &&
-           reinterpret_cast<uintptr_t>(read_address(tensor)) % kPackBytes == 0;
+           starts_on_packs(tensor, pitch);
   };
   const bool keeps_or_narrows =
       from.scalar_type() == to.scalar_type() || from.scalar_type() == real_type(to);

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/SmallVector.h>
 
+#include "core/base/tuning.h"
 #include "core/rows/samples.h"
 #include "ops/checks.h"
 
@@ -14,6 +15,12 @@ core::Dtype dtype_of(const at::Tensor& tensor);
 // Null for an undefined tensor, and never for an empty one.
 void* read_address(const at::Tensor& tensor);
 void* write_address(const at::Tensor& tensor);
+
+// Whether the tensor starts where a kernel can take whole packs, and again every `pitch` elements.
+inline bool starts_on_packs(const at::Tensor& tensor, int64_t pitch = 0) {
+  return reinterpret_cast<uintptr_t>(read_address(tensor)) % kPackBytes == 0 &&
+         pitch * tensor.element_size() % kPackBytes == 0;
+}
 
 core::Values output_values(const at::Tensor& contiguous);
 

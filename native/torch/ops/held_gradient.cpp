@@ -88,8 +88,7 @@ at::Tensor rescale_held_gradient(const at::Tensor& upstream, const at::Tensor& h
   const at::Tensor& input = problem.input;
   if (input.is_meta()) return at::empty_symint(input.sym_sizes(), input.options());
   // A saved-tensor hook may give back a slice of a larger buffer.
-  const bool is_usable =
-      input.is_contiguous() && reinterpret_cast<uintptr_t>(read_address(input)) % kPackBytes == 0;
+  const bool is_usable = input.is_contiguous() && starts_on_packs(input);
   const at::Tensor held = is_usable ? input.detach() : input.clone(at::MemoryFormat::Contiguous);
   const at::Tensor gradient =
       may_overwrite || !is_usable ? held : at::empty(input.sizes(), input.options());

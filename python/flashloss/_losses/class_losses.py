@@ -100,7 +100,7 @@ def linear_cross_entropy(
         input: Shape (*tokens, hidden).
         linear_weight: Shape (classes, hidden).
         target: Class indices of shape (*tokens).
-        linear_bias: Shape (classes,).
+        linear_bias: Shape (classes,). Beside 16-bit operands it may be float32, and is not rounded.
         chunk_size: How many tokens' logits exist at once. None chooses from the shapes.
         logits_dtype: None is whichever is fastest. With torch.float32 the logits are never rounded
             to 16 bits, and with the input's dtype they always are, as `F.linear` rounds them.
