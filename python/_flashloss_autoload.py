@@ -98,7 +98,11 @@ def _print_report() -> None:
         left = entry["fallbacks"]
         if entry["fused"] or left:
             lines.append(f"  {name}: {entry['fused']} served, {sum(left.values())} left to stock")
-            lines += [f"    {count}: {reason}" for reason, count in left.items()]
+            if name == "fuse_head":
+                heads = sys.modules["flashloss._runtime.stats"].describe_heads()
+                lines += [f"  {line}" for line in heads]
+            else:
+                lines += [f"    {count}: {reason}" for reason, count in left.items()]
     if not lines:
         # Data loaders and compilers start processes that import torch and compute no loss.
         if os.environ.get(_REPORTER) != str(os.getpid()):

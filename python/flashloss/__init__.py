@@ -3,6 +3,7 @@
 import _flashloss_autoload
 
 from . import _pickles, distributed, integrations, nn  # noqa: F401
+from ._fuse import fuse_head, unfuse_head
 from ._fusion import compiled as _compiled  # noqa: F401  (hooks into torch.compile)
 from ._losses.class_losses import cross_entropy, linear_cross_entropy, nll_loss
 from ._losses.distillation import distillation_loss, linear_distillation_loss
@@ -39,6 +40,7 @@ __all__ = [
     "distributed",
     "enable",
     "enabled",
+    "fuse_head",
     "huber_loss",
     "integrations",
     "is_enabled",
@@ -57,6 +59,7 @@ __all__ = [
     "smooth_l1_loss",
     "soft_margin_loss",
     "stats",
+    "unfuse_head",
 ]
 
 _flashloss_autoload.enable_from_environment()

@@ -154,7 +154,7 @@ def test_hook_after_the_loss_sees_the_gradient_with_the_classes_second(device):
 def test_tokens_are_never_taken_for_the_classes(form, device, override, compiler):
     function, arguments = with_head(form), draw(device)
     flashloss.reset_stats()
-    with pytest.warns(UserWarning, match="the model does more"):
+    with pytest.warns(UserWarning, match="needs their values"):
         ours = step(with_fused_head(form), *arguments)
     assert flashloss.stats()["fuse_head"]["fused"] == 0
     assert_agree(ours, step(function, *arguments))

@@ -6,14 +6,15 @@ import pytest
 import torch
 
 from flashloss._fusion.rules.formula import Folded, Formula
+from flashloss._fusion.rules.reading import read_step
 from flashloss._fusion.rules.steps import (
     Cast,
     ClassesSecond,
     Reshape,
+    Round,
     Scale,
     Slice,
     Tanh,
-    read_step,
 )
 
 LOGITS = torch.empty(2, 3, 5, dtype=torch.bfloat16)
@@ -31,7 +32,7 @@ ALL = slice(None)
         (torch.nn.functional.tanh, (LOGITS,), Tanh()),
         ("float", (LOGITS,), Cast(torch.float32)),
         ("to", (LOGITS, LOGITS.device, torch.float32), Cast(torch.float32)),
-        ("to", (LOGITS, torch.float16), None),
+        ("to", (LOGITS, torch.float16), Round(torch.float16)),
         ("view", (LOGITS, -1, 5), Reshape((-1,))),
         ("view", (LOGITS, 6, -1), Reshape((6,))),
         ("view", (LOGITS, 2, -1), None),
@@ -39,7 +40,9 @@ ALL = slice(None)
         (torch.flatten, (LOGITS, 0, -2), Reshape((6,))),
         ("flatten", (LOGITS, 1, 2), None),
         (operator.getitem, (LOGITS, (..., slice(-1), ALL)), Slice((ALL, slice(-1)), ALL)),
-        (operator.getitem, (LOGITS, (ALL, 0)), None),
+        (operator.getitem, (LOGITS, (ALL, 0)), Slice((ALL, 0), ALL)),
+        (operator.getitem, (LOGITS, (0, 0)), None),
+        (operator.getitem, (LOGITS, (..., 0)), None),
         (operator.getitem, (LOGITS, LOGITS > 0), None),
         (operator.add, (LOGITS, LOGITS[0, :, :1]), None),
         (torch.transpose, (LOGITS, -1, 1), ClassesSecond()),
@@ -48,7 +51,7 @@ ALL = slice(None)
         ("permute", (LOGITS, (0, 2, 1)), ClassesSecond()),
         ("permute", (LOGITS, 2, 0, 1), None),
         ("movedim", (LOGITS, -1, 1), ClassesSecond()),
-        (torch.exp, (LOGITS,), None),
+        (torch.sin, (LOGITS,), None),
     ],
 )
 def test_steps_are_read(operation, arguments, step):

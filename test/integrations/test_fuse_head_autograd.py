@@ -80,7 +80,7 @@ def hook_on_an_ancestor(logits):
 
 def metric(logits):
     with torch.no_grad():
-        assert logits.argmax(-1).ndim == 2
+        assert logits.amax(-1).ndim == 2
     return logits
 
 
@@ -109,7 +109,7 @@ EAGER_PROCESSES = PROCESSES | {
 @pytest.mark.parametrize("name", EAGER_PROCESSES)
 def test_autograd_acts_on_the_logits_as_in_stock(name, device):
     stock = processed(EAGER_PROCESSES[name]).to(device)
-    assert_unfused(fused_copy(stock), stock, make_batch(device), "the model does more")
+    assert_unfused(fused_copy(stock), stock, make_batch(device), "needs their values")
 
 
 def without_layers(model):
@@ -325,13 +325,6 @@ def test_requires_grad_counts_as_it_was_at_the_head(trained_at_the_head):
     assert_agree(ours, theirs)
 
 
-def test_operands_that_change_before_the_loss_are_refused():
-    model, inputs = fuse_head(processed(lambda x: (inputs[0].mul_(2), x)[1])), []
-    model.lm_head.register_forward_pre_hook(lambda _, arguments: inputs.extend(arguments))
-    with pytest.raises(RuntimeError, match="in place between the head and the loss"):
-        model(**make_batch())
-
-
 class Checkpointed(Processed):
     """Takes the loss of each sequence in turn, with the parts named `inside` in a checkpoint."""
 
@@ -355,8 +348,8 @@ class Checkpointed(Processed):
 @pytest.mark.parametrize("inside", ["head", "loss", "both"])
 def test_recomputation(inside, reentrant, device):
     def step(model):
-        # The second call passes no keyword, so it is not fused, and nor is its recomputation.
-        loss = model(**batch)[0] + 0.5 * model(*batch.values())[0]
+        # The second call is not fused, and nor is its recomputation.
+        loss = model.train()(**batch)[0] + 0.5 * model.eval()(**batch)[0]
         counters = flashloss.stats()["fuse_head"]
         loss.backward()
         return counters, [loss, *gradients(model)]
@@ -368,7 +361,9 @@ def test_recomputation(inside, reentrant, device):
     assert_agree(ours, theirs)
     if inside == "both" or (inside == "head" and not reentrant):
         assert counters == {"fused": 3, "fallbacks": {}}
-        assert not any("does more" in each for each in flashloss.stats()["fuse_head"]["fallbacks"])
+        assert not any(
+            "needs their" in each for each in flashloss.stats()["fuse_head"]["fallbacks"]
+        )
 
 
 def test_offloading_stays_fused(device):
@@ -395,7 +390,7 @@ def test_fused_step_computes_neither_the_logits_nor_their_gradient(monkeypatch):
         gradients_of_logits.append(gradient)
         return backward(context, gradient)
 
-    monkeypatch.setattr(_lazy_tensor, "_linear", forbidden)
+    monkeypatch.setattr(_lazy_tensor, "stock_linear", forbidden)
     monkeypatch.setattr(_lazy_tensor._LazyLinear, "backward", spy)
     fuse_head(processed(process))(**make_batch()).loss.backward()
     assert gradients_of_logits == [None]

@@ -1,6 +1,7 @@
 """fuse_head under DDP and FSDP2."""
 
 import copy
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -8,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+import flashloss
 from comparison import noting
 from flashloss.integrations.transformers import fuse_head
 from language_models import (
@@ -20,6 +22,7 @@ from language_models import (
     processed,
 )
 from ranks import run_on_ranks
+from training import own_loss, switched_on
 
 
 def sharded(model, head_unit, device, **options):
@@ -82,6 +85,48 @@ def compare_data_parallel(device):
                 compare(model, sharded(base, unit, device, **options), dtype, fused)
 
 
+def compare_outside_losses(device):
+    """Under the switch, with the loss outside the model and so behind the wrappers' hooks."""
+
+    def train(model):
+        optimizer, results = torch.optim.SGD(model.parameters(), lr=0.1), []
+        for batch in batches:
+            output = model(batch["input_ids"])
+            loss = own_loss(output, batch["labels"], 40)
+            loss.backward()
+            local = [getattr(each, "_local_tensor", each).clone() for each in gradients(model)]
+            optimizer.step()
+            optimizer.zero_grad()
+            results += [loss, *local]
+        return results, output.logits
+
+    mixed = MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.float32)
+    wrappers = {
+        "DDP": DistributedDataParallel,
+        "DDP that searches": partial(DistributedDataParallel, find_unused_parameters=True),
+        "DDP with a static graph": partial(DistributedDataParallel, static_graph=True),
+        "FSDP2": lambda model: sharded(model, [], device, reshard_after_forward=True),
+        "FSDP2 on the head": lambda model: sharded(model, ["model.norm", "lm_head"], device),
+        "FSDP2 that casts": lambda model: sharded(model, ["lm_head"], device, mp_policy=mixed),
+    }
+    base = make_model("llama", device)
+    torch.manual_seed(dist.get_rank())
+    batches = [make_batch(device, 16) for _ in range(2)]
+    for name, wrap in wrappers.items():
+        with noting(name):
+            expected, logits = train(wrap(copy.deepcopy(base)))
+            with switched_on():
+                got, deferred = train(wrap(copy.deepcopy(base)))
+            assert flashloss.stats()["fuse_head"] == {"fused": 2, "fallbacks": {}}
+            dtype = torch.bfloat16 if "casts" in name else torch.float32
+            assert_agree([*got, deferred], [*expected, logits], dtype)
+
+
+def compare_all(device):
+    compare_data_parallel(device)
+    compare_outside_losses(device)
+
+
 def test_ddp_and_fsdp2(device, tmp_path):
     world_size, backend = (2, "gloo") if device == "cpu" else (1, "nccl")
-    run_on_ranks(compare_data_parallel, world_size, backend, device, tmp_path)
+    run_on_ranks(compare_all, world_size, backend, device, tmp_path)

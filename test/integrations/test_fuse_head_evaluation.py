@@ -71,7 +71,7 @@ def test_evaluation_that_needs_the_logits_gets_them(mode):
     stock, batch = processed(lambda x: (x / 2).clamp_(max=1)).eval(), make_batch()
     model = fuse_head(copy.deepcopy(stock), fuse_evaluation=True, token_metrics=True)
     flashloss.reset_stats()
-    with mode(), pytest.warns(UserWarning, match="the model does more"):
+    with mode(), pytest.warns(UserWarning, match="needs their values"):
         ours, theirs = model(**batch), stock(**batch)
     assert_agree([ours.loss, ours.logits], [theirs.loss, theirs.logits])
     assert ours.token_accuracy is None and ours.entropy is None

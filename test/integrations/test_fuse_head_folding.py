@@ -59,6 +59,7 @@ KNOWN = {
     "softcap": lambda x: (torch.tanh(x * 0.7 / 2) * 2).div(0.8),
     "bare tanh": lambda x: x.tanh(),
     "casts": lambda x: x.to(x.device).float().contiguous().to(torch.float32),
+    "in place": scale_through_an_alias,
     "last tokens": lambda x: x[:, -5:].contiguous(),
     "padded vocabulary": lambda x: x[..., :-1],
     "flatten": lambda x: x.flatten(0, 1).view(*x.shape[:2], -1),
@@ -80,7 +81,6 @@ UNKNOWN = {
     "comparison": lambda x: torch.where(x > 0, x, -x),
     "fancy index": lambda x: x[torch.tensor([2, 0, 1])],
     "overwrite": overwrite_a_class,
-    "alias": scale_through_an_alias,
     "new shape in place": unsqueeze_in_place,
     "write through a view": write_through_a_view,
     "NumPy": lambda x: x * float(x.detach().numpy().std()),
@@ -98,7 +98,7 @@ def test_known_processing_is_fused(name):
 @pytest.mark.parametrize("name", UNKNOWN)
 def test_unknown_processing_is_right_unfused(name):
     stock = processed(UNKNOWN[name])
-    assert_unfused(fused_copy(stock), stock, make_batch(), "the model does more")
+    assert_unfused(fused_copy(stock), stock, make_batch(), "needs their values")
 
 
 def test_models_own_cross_entropy_is_fused():
@@ -117,7 +117,7 @@ def test_users_loss_function_is_kept():
 
     stock = make_model()
     stock.loss_function = loss_function
-    assert_unfused(fused_copy(stock), stock, make_batch(), "the model does more")
+    assert_fused(fused_copy(stock), stock, make_batch())
 
 
 def test_boolean_selection_of_tokens_is_fused(device):
@@ -148,15 +148,15 @@ def test_learned_operand_is_fused_and_gets_its_gradient(name, device):
     assert_agree([model.operand.grad], [stock.operand.grad])
 
 
-@pytest.mark.parametrize("metric", [False, True])
+@pytest.mark.parametrize("is_hooked", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_bias_that_is_added_in_float32_is_not_rounded(autocast, metric, device):
+def test_bias_that_is_added_in_float32_is_not_rounded(autocast, is_hooked, device):
     def criterion(logits, labels):
         loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=0.1)
-        if metric:
+        if is_hooked:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                logits.argmax(-1)
+                logits.register_hook(lambda gradient: gradient)
         return loss
 
     def run(model):
@@ -210,4 +210,4 @@ def test_model_that_keeps_the_labels_from_its_language_model_is_fused():
     model = fused_copy(stock)
     assert_fused(model, stock, batch)
     model.language_model.register_forward_hook(lambda *_: None)
-    assert_unfused(model, stock, batch, "a module around the head has a hook")
+    assert_fused(model, stock, batch)

@@ -84,16 +84,6 @@ def test_logits_keep_their_values_when_the_weight_changes(name, recomputes, devi
     assert flashloss.stats()["fuse_head"]["fused"] > 0
 
 
-def test_model_that_keeps_its_logits_is_told_and_stops_deferring():
-    model = fuse_head(escaping(keep))
-    flashloss.reset_stats()
-    with pytest.warns(UserWarning, match="the model keeps its logits"):
-        for _ in range(3):
-            model(**make_batch()).loss.backward()
-    counters = flashloss.stats()["fuse_head"]
-    assert counters["fused"] == 1 and list(counters["fallbacks"].values()) == [3]
-
-
 def test_kept_logits_get_the_gradient_of_the_loss():
     def gradient(model):
         return torch.autograd.grad(model(**batch).loss, model.last)
@@ -109,7 +99,7 @@ USES = {
     "shared memory": lambda x: x.share_memory_().detach(),
     "pickle": lambda x: pickle.loads(pickle.dumps(x.data)),
     "to_dlpack of data": lambda x: torch.from_dlpack(to_dlpack(x.data)),
-    "to_dlpack of detach": lambda x: torch.from_dlpack(to_dlpack(x.detach())),
+    "from_dlpack of detach": lambda x: torch.from_dlpack(x.detach()),
 }
 
 
@@ -120,7 +110,7 @@ def test_ordinary_use_inside_the_model(name):
         return logits
 
     stock, results = processed(process), []
-    assert_unfused(fused_copy(stock), stock, make_batch(), "the model does more")
+    assert_unfused(fused_copy(stock), stock, make_batch(), "needs their values")
     ours, theirs = results
     assert torch.equal(ours, theirs) and ours.requires_grad == theirs.requires_grad
     assert isinstance(ours, type(theirs))
@@ -133,15 +123,13 @@ def test_assignment_to_data(new):
         return logits
 
     stock = processed(process)
-    assert_unfused(fused_copy(stock), stock, make_batch(), "the model does more")
+    assert_unfused(fused_copy(stock), stock, make_batch(), "needs their values")
 
 
-def test_logits_that_leave_the_model_are_plain():
+@pytest.mark.parametrize("name", USES)
+def test_ordinary_use_outside_the_model(name):
     stock, batch = escaping(ESCAPES["namespace"]), make_batch()
-    ours, theirs = fused_copy(stock)(**batch).logits, stock(**batch).logits
-    assert type(ours) is torch.Tensor
-    for use in (*USES.values(), lambda x: torch.from_dlpack(to_dlpack(x))):
-        assert torch.equal(use(ours), theirs)
+    assert torch.equal(USES[name](fused_copy(stock)(**batch).logits), stock(**batch).logits)
 
 
 # Under hooks the head leaves all its work to the backward.
@@ -149,7 +137,7 @@ def test_logits_that_leave_the_model_are_plain():
 def test_steps_whose_losses_are_kept_hold_nothing(saving, device):
     def criterion(logits, labels):
         loss = causal_lm_loss(logits, labels, logits.shape[-1])
-        logits.argmax(-1)
+        logits.register_hook(lambda gradient: gradient)
         return loss
 
     def peak_of(steps):

@@ -1,5 +1,8 @@
 #include "override/counters.h"
 
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
 #include <cstring>
 #include <map>
 
@@ -13,9 +16,18 @@ std::map<std::string, Counter>& counters() {
   return by_operator;
 }
 
+// A tracer only records the call. What becomes of it is counted where it runs.
+bool is_tracing() {
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  using Key = c10::impl::TorchDispatchModeKey;
+  return Modes::get_mode(Key::FAKE) || Modes::get_mode(Key::PROXY) ||
+         c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
+}
+
 }  // namespace
 
 void Counter::count_fallback(const char* reason) {
+  if (is_tracing()) return;
   for (Fallback& fallback : fallbacks_) {
     const char* taken = nullptr;
     if (fallback.reason.compare_exchange_strong(taken, reason) || std::strcmp(taken, reason) == 0) {

@@ -104,7 +104,7 @@ Result route(const Site& site, c10::DispatchKeySet keys, Guard guard, Fused fuse
   if (is_on(keys) && !Site::is_inside_stock()) {
     const char* reason = nullptr;
     ((reason = reason ? reason : refuse_kind(inputs)), ...);
-    if (!reason && !autograd::thread_is_unwatched()) reason = "tracing, dispatch mode or transform";
+    if (!reason && !autograd::thread_is_unwatched()) reason = "dispatch mode or transform";
     if (!reason) reason = guard(inputs...);
     if (!reason) {
       if constexpr (sizeof...(Outs) == 0) {

@@ -15,7 +15,7 @@ from .library import ops
 _UNSET = -1
 
 # The native library keeps the others.
-_kept_here = {"compiled_code": 1}
+_kept_here = {"compiled_code": 1, "fuse_heads": 1}
 
 
 @uncompiled
@@ -47,6 +47,7 @@ def configure(
     check_targets: bool | None = None,
     skip_ignored_tokens: bool | None = None,
     compiled_code: bool | None = None,
+    fuse_heads: bool | None = None,
     max_saved_bytes: int | None = None,
 ) -> AbstractContextManager[object]:
     """Changes the settings that are not None, at once and for the whole process.
@@ -62,6 +63,7 @@ def configure(
         skip_ignored_tokens: `linear_cross_entropy` spends no arithmetic on ignored tokens, at the
             cost of a host sync. On by default.
         compiled_code: flashloss rewrites the graphs of `torch.compile`. On by default.
+        fuse_heads: The transformers switch fuses the heads that gain by it. On by default.
         max_saved_bytes: How much a head may keep for its backward, to save it a GEMM. Until this
             is set, the head chooses, and `settings` shows None.
     """

@@ -4,7 +4,7 @@ The native library counts the overridden aten operators. The routes written in P
 """
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import TypedDict
 
 from _flashloss_autoload import INTEGRATIONS
@@ -16,6 +16,8 @@ _ROUTES = ("torch.compile", "fuse_head", *INTEGRATIONS, "linear_cross_entropy")
 
 # The calls of each route, by the reason of their fallback. Fused calls have the reason None.
 _calls: dict[str, Counter[str | None]] = {route: Counter() for route in _ROUTES}
+# The same for each head, by its name. Beside a reason stands what the user could change.
+_heads: defaultdict[str, Counter[tuple[str, str] | None]] = defaultdict(Counter)
 
 
 class OperatorStats(TypedDict):
@@ -35,6 +37,30 @@ def count_fallback(route: str, reason: str, warning: str | None = None) -> None:
     _calls[route][reason] += 1
     if _calls[route][reason] == 1 and warning is not None:
         warnings.warn(warning, stacklevel=2)
+
+
+@runs_while_tracing
+def count_for_head(
+    head: str, reason: str | None = None, cure: str = "", warns: bool = False
+) -> None:
+    """Counts a result of a head that did without its logits, or why the logits were computed."""
+    _heads[head][None if reason is None else (reason, cure)] += 1
+    if reason is None:
+        count_fused("fuse_head")
+    else:
+        warning = f"fuse_head computes the whole logits of {head}, because {reason}. {cure}"
+        count_fallback("fuse_head", reason, warning if warns else None)
+
+
+def describe_heads() -> list[str]:
+    """The report's lines on which heads were fused, why another was not, and what to change."""
+    lines = []
+    for head, calls in _heads.items():
+        reasons = {key: count for key, count in calls.items() if key is not None}
+        verdict = "not fused" if not calls[None] else "partly fused" if reasons else "fused"
+        lines.append(f"  {head}: {verdict}")
+        lines += [f"    {count}: {reason}. {cure}" for (reason, cure), count in reasons.items()]
+    return lines
 
 
 @uncompiled
@@ -63,3 +89,4 @@ def reset_stats() -> None:
     ops._reset_stats()
     for calls in _calls.values():
         calls.clear()
+    _heads.clear()

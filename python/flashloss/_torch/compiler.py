@@ -71,6 +71,12 @@ def knows_dynamo() -> bool:
     return _exist(*_NAMES)
 
 
+@runs_while_tracing
+def is_exporting() -> bool:
+    """An exported program stays stock. Dynamo itself would take any trace for an export."""
+    return torch.compiler.is_exporting()
+
+
 def uncompiled(function: _Function) -> _Function:
     """Makes a compiled caller leave its graph to call `function`, or raise under `fullgraph`.
 

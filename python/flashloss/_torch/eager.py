@@ -31,9 +31,14 @@ private_queries = [
 ]
 swap_contents = _find("torch:_C._swap_tensor_impl")
 tree_map_only = _find("torch.utils._pytree:tree_map_only")
+without_autocast = _find("torch:_C._DisableAutocast")
 without_dispatch_modes = _disable_current_modes
 without_python_dispatch = _find("torch.utils._mode_utils:no_dispatch")
 without_subclass_functions = _find("torch:_C.DisableTorchFunctionSubclass")
+
+stock_linear = _find("torch:_C._nn.linear")
+# It is true while Dynamo would trace a function that the caller calls.
+frame_callback = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback")
 
 _functorch_is_active = _find("torch:_C._are_functorch_transforms_active")
 _top_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks")
@@ -56,6 +61,16 @@ def is_watched() -> bool:
         or _functorch_is_active()
         or torch._C._get_tracing_state()
     )
+
+
+def _proxy_mode() -> Any:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether this is an input of a trace, or has no values."""
+    is_fake = isinstance(tensor, torch._subclasses.FakeTensor) or tensor.is_meta
+    return is_fake or bool(torch._C._get_tracing_state()) or _proxy_mode() is not None
 
 
 def hooks_saved_tensors() -> bool:
@@ -84,17 +99,41 @@ def running_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def arguments_of_operator(operator: Any) -> list[Any]:
+    return operator._schema.arguments
+
+
+def writes_to_input(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def function_of(node: Any) -> Any:
+    """The custom Function that an autograd node belongs to, if any."""
+    return getattr(node, "_forward_cls", None)
+
+
+def belongs_to_fsdp(module: torch.nn.Module) -> bool:
+    return any(getattr(each, "_is_fsdp_managed_module", False) for each in module.modules())
+
+
+def is_replica(module: torch.nn.Module) -> bool:
+    """Whether DataParallel has made this copy for one call."""
+    return getattr(module, "_is_replica", False)
+
+
+def is_checkpointed() -> bool:
+    hooks = _top_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def remove_hooks(module: torch.nn.Module, *functions: Any) -> None:
+    """A handle would not survive a copy of the module, or a pickle."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if hook in functions]:
+            del hooks[key]
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
+            module._forward_hooks_always_called.pop(key, None)
+
+
 def forward_hooks(module: torch.nn.Module) -> list[Any]:
     return list(module._forward_hooks.values())
-
-
-def has_other_hooks(module: torch.nn.Module) -> bool:
-    """Whether anything but its own forward hooks waits for its output, or for the gradient."""
-    everywhere = torch.nn.modules.module
-    return bool(
-        module._backward_hooks
-        or module._backward_pre_hooks
-        or everywhere._global_forward_hooks
-        or everywhere._global_backward_hooks
-        or everywhere._global_backward_pre_hooks
-    )

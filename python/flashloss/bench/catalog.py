@@ -12,6 +12,7 @@ from .workloads.base import DTYPE_NAMES, Workload
 from .workloads.compiled import COMPILE_ALONE, CompiledGptStep, CompiledHead, CompiledLoss
 from .workloads.cross_entropy import CrossEntropy, LossWithGradient, TwoLosses
 from .workloads.distillation import Distillation, LinearDistillation
+from .workloads.fused_linear import DIRECT_CALL, FusedLinear
 from .workloads.head import BARE_GEMMS
 from .workloads.hugging_face import CausalLmLoss, TrainingStep
 from .workloads.linear import LinearCrossEntropy
@@ -32,6 +33,7 @@ from .workloads.simple_losses import (
     SmoothL1,
     SoftMargin,
 )
+from .workloads.trainer import TrainerStep
 from .workloads.trl import SftStep
 
 _BF16, _FP32 = torch.bfloat16, torch.float32
@@ -73,6 +75,8 @@ class Catalog:
             *self._distillation(),
             *self._compiled(),
             *self._hugging_face(),
+            *self._trainer(),
+            *self._fused_linear(),
             *self._accuracy(),
         ]
 
@@ -248,6 +252,31 @@ class Catalog:
         sft = SftStep(batch, sequence, llama.layers, hidden, vocabulary)
         clock = WallTime(steps=3, rounds=7, interleaved=False)  # so that each total is one model's
         yield Case("trl-sft", "model", sft, clock, "stock", tokens=batch * sequence)
+
+    def _trainer(self) -> Iterator[Case]:
+        def model(sequence: int, layers: int, *head: int, **options: Any) -> TrainerStep:
+            batch, sequence, hidden, vocabulary = self._shape(4, sequence, *head)
+            layers = max(layers // self._shrink, 1)
+            return TrainerStep(batch, sequence, layers, hidden, vocabulary, **options)
+
+        steps = {
+            "gemma": model(
+                2048, 18, 640, 262144, model_type="gemma3_text", has_float32_weights=True
+            ),
+            "lora": model(2048, 28, 1024, 151936, is_lora=True),
+            "short": model(512, 28, 1024, 151936, micro_batches=4),
+        }
+        clock = WallTime(steps=2, rounds=9)
+        for name, step in steps.items():
+            tokens = step.batch * step.sequence
+            yield Case(f"trainer-{name}", "model", step, clock, "stock", tokens=tokens)
+
+    def _fused_linear(self) -> list[Case]:
+        tokens, hidden, vocabulary = self._shape(8192, 1024, 151936)
+        loss = FusedLinear(tokens, hidden, vocabulary)
+        workloads = {"loss": loss, "log-probs": replace(loss, gathers=True)}
+        clock = WallTime(steps=4, rounds=15)
+        return _group("fused-linear", "fused-linear-", workloads, clock=clock, baseline=DIRECT_CALL)
 
     def _accuracy(self) -> list[Case]:
         workloads: dict[str, Workload] = {}

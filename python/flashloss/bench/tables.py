@@ -23,11 +23,20 @@ _TITLES = {
     "two-heads": "Distillation heads: wall time over the bare GEMMs (peak GiB above the inputs)",
     "hugging-face": "Hugging Face loss: kernel time over the floor (peak GiB above the logits)",
     "compiled": "Unchanged compiled code: wall time over Inductor's (peak GiB above the inputs)",
+    "fused-linear": "A fused nn.Linear: wall time over the direct call (peak GiB above the inputs)",
     "model": "A whole training step",
     "accuracy": "Relative error against float64",
     "sweep": "Sweep against stock",
 }
-_GROUPS_WITH_MEMORY = ("memory", "linear", "log-probs", "two-heads", "compiled", "hugging-face")
+_GROUPS_WITH_MEMORY = (
+    "memory",
+    "linear",
+    "log-probs",
+    "two-heads",
+    "compiled",
+    "hugging-face",
+    "fused-linear",
+)
 _WORST_SHOWN = 12
 _GIB = 2**30
 

@@ -1,4 +1,4 @@
-"""Makes a transformers model's head defer its logits for the length of a call with `labels`.
+"""Makes a transformers model's head defer its logits for the length of a call.
 
 The head is examined at each call, so it can be resized, wrapped, sharded or copied at any time.
 A call is opened both by hooks and by a wrapper of `forward`, because callers skip each: peft before
@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._fusion.eager.deferred_logits import count_unfused, settle
-from .._fusion.eager.head_forward import HeadForward, Mode, forward_of
+from .._fusion.eager import reasons
+from .._fusion.eager.deferred_logits import settle
+from .._fusion.eager.head_forward import HeadForward, forward_of
 from .._fusion.eager.model_forward import REPLICA, ModelForward
-from .._fusion.eager.obstacles import head_obstacle
 from .._fusion.eager.token_metrics import TokenMetrics, with_metrics
-from .._runtime.stats import count_fallback
-from .._torch.compiler import only_inlined
-from .._torch.eager import forward_hooks, outside_dynamo
+from .._torch.compiler import forbids_graph_breaks, only_inlined
+from .._torch.eager import forward_hooks, outside_dynamo, remove_hooks
 
 _HeadForward = HeadForward  # The pickles of earlier releases look for it here.
 
@@ -30,68 +29,72 @@ class Options(NamedTuple):
 
     fuse_evaluation: bool = False
     token_metrics: bool = False
+    drops_logits: bool = True
+    """A call with `labels` returns None for the logits."""
 
 
 def _options(model: Any) -> Options:
     return getattr(model, "_fuse_head_options", Options())
 
 
+def name_of_head(model: Any) -> str:
+    head = model.get_output_embeddings()
+    path = next((name for name, module in model.named_modules() if module is head), "head")
+    return f"{type(model).__name__}.{path}"
+
+
+def is_generating(keywords: dict[str, Any]) -> bool:
+    """`generate` passes a cache, or asks for the last token's logits alone."""
+    if torch.is_grad_enabled() or keywords.get("labels") is not None:
+        return False
+    kept = keywords.get("logits_to_keep")
+    return keywords.get("past_key_values") is not None or (type(kept) is int and kept == 1)
+
+
 def install(model: Any, options: Options) -> None:
     if _after_forward not in forward_hooks(model):
         model.register_forward_pre_hook(_before_forward, with_kwargs=True)
-        # First in line, so that other hooks, FSDP's among them, see only plain tensors.
+        # First in line, so that other hooks see the output as the caller will.
         model.register_forward_hook(_after_forward, prepend=True, always_call=True)
     if "_fuse_head_options" not in model.__dict__ or "forward" not in model.__dict__:
         model.forward = _ModelForward(model, model.__dict__.get("forward"))
-    head = model.get_output_embeddings()
-    path = next(name for name, module in model.named_modules() if module is head)
-    model._fuse_head_path = tuple(path.split(".")[:-1])
     model._fuse_head_options = options
     model._fuse_head_is_open = False
-    forward_of(_linear_of(model))
+    forward_of(model.get_output_embeddings(), "").history.name = name_of_head(model)
 
 
-def _linear_of(model: Any) -> Any:
-    """The module that computes the logits. peft's `modules_to_save` trains a copy of the head."""
-    head = model.get_output_embeddings()
-    if "modules_to_save" not in head._modules:
-        return head
-    names = [] if head.disable_adapters else head.active_adapters
-    if names and all(name in head.modules_to_save for name in names):
-        return head.modules_to_save[names[0]]
-    return head.original_module
+def uninstall(model: Any) -> None:
+    """A `forward` that another library has wrapped since stays, and does nothing."""
+    remove_hooks(model, _before_forward, _after_forward)
+    forward = model.__dict__.get("forward")
+    if isinstance(forward, _ModelForward):
+        del model.forward
+        if forward.patched is not None:
+            model.forward = forward.patched
+    for name in ("_fuse_head_options", "_fuse_head_is_open"):
+        model.__dict__.pop(name, None)
 
 
-def _modules_around(model: Any, head: Any) -> list[Any]:
-    holders = [model]
-    for name in model.__dict__.get("_fuse_head_path", ()):
-        holders.append(getattr(holders[-1], name))
-    if model.get_output_embeddings() is not head:
-        holders.append(model.get_output_embeddings())
-    return holders[1:]
+def _forward_of_head(model: Any) -> HeadForward:
+    return forward_of(model.get_output_embeddings(), f"the head of {type(model).__name__}")
 
 
 def _open(model: Any, keywords: dict[str, Any]) -> None:
     """Starts a call of the model, or starts it anew closer to the model's own `forward`."""
-    head = _linear_of(model)
-    forward = forward_of(head)
-    options = _options(model)
-    is_training = model.training and torch.is_grad_enabled()
-    if keywords.get("labels") is None or not (is_training or options.fuse_evaluation):
+    options = model.__dict__.get("_fuse_head_options")
+    if options is None:
         return
-    obstacle: str | None
-    if forward is None:
-        obstacle = f"the head, a {type(head).__name__}, does not run torch.nn.Linear's forward"
-    else:
-        around = _modules_around(model, head)
-        obstacle = forward.lasting_obstacle or head_obstacle(head, around, _after_forward)
-    is_counted = _is_open(model) and (forward is None or forward.mode == "blocked")
-    if obstacle is not None and not is_counted:
-        count_unfused(obstacle)
+    forward = _forward_of_head(model)
+    drops_logits = options.drops_logits and keywords.get("labels") is not None
+    evaluates = options.fuse_evaluation and (drops_logits or not options.drops_logits)
+    is_wanted = evaluates or (model.training and torch.is_grad_enabled())
+    is_nested = forward.mode != "idle" and not _is_open(model)  # in a model with the same head
+    if not is_wanted or is_nested or is_generating(keywords):
+        return
+    # Logits that leave a graph are computed, so one that may break does so at the head.
+    traces = torch.compiler.is_compiling() and (drops_logits or forbids_graph_breaks())
     model._fuse_head_is_open = True
-    if forward is not None:
-        mode: Mode = "traced" if torch.compiler.is_compiling() else "eager"
-        forward.start("blocked" if obstacle else mode, options.token_metrics)
+    forward.start("traced" if traces else "eager", options.token_metrics, drops_logits)
 
 
 def _is_open(model: Any) -> bool:
@@ -108,18 +111,15 @@ def _close(model: Any, outputs: list[Any]) -> Any:
     if not _is_open(model):
         return output
     model._fuse_head_is_open = False
-    forward = forward_of(_linear_of(model))
-    if forward is not None:
-        missed_the_head = forward.is_awaited and output is not None
-        forward.stop()
-        if missed_the_head:
-            reason = "the model's forward never calls its head"
-            cure = "for TRL's trainers, call flashloss.integrations.trl.enable() instead"
-            count_fallback("fuse_head", reason, f"fuse_head does nothing, because {reason}; {cure}")
+    forward = _forward_of_head(model)
+    is_eager = forward.mode == "eager"
+    if forward.is_awaited and output is not None:
+        forward.history.count_unfused(reasons.NEVER_CALLED)
+    forward.stop()
     metrics: list[TokenMetrics] = []
-    output = settle(output, metrics)
-    if forward is not None and forward.lazy_calls:
-        forward.end_lazy_calls(has_failed=output is None)
+    output = settle(output, forward.drops_logits, metrics)
+    if is_eager and output is not None:
+        forward.history.end_capture()
     if not _options(model).token_metrics:
         return output
     return with_metrics(output, metrics[0] if metrics else TokenMetrics())

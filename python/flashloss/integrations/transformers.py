@@ -1,6 +1,7 @@
 """Losses for Hugging Face transformers' causal language models."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -8,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._fusion.eager.deferred_logits import DeferredLogits, deferred_cross_entropy
+from .._fusion.eager.deferred_logits import DeferredLogits
 from .._losses.class_losses import cross_entropy_like_stock
 from .._losses.errors import check_type
 from .._runtime.devices import device_obstacle
 from .._runtime.stats import count_fallback, count_fused
-from .._torch.compiler import runs_while_tracing
+from .._torch.compiler import is_exporting
+from ._automatic_head import fuse_calls_of
 from ._fused_head import Options, install
 from ._patch import HasMoved, Patch
 
@@ -71,8 +73,6 @@ def causal_lm_loss(
     divisor = num_items_in_batch
     if isinstance(divisor, Tensor):
         divisor = divisor.to(logits.device).reshape(())  # DataParallel makes it 1-D
-    if isinstance(logits, DeferredLogits):
-        return deferred_cross_entropy(logits, target, ignore_index=ignore_index, normalizer=divisor)
     return cross_entropy_like_stock(logits, target, ignore_index=ignore_index, normalizer=divisor)
 
 
@@ -85,23 +85,20 @@ def _obstacle(logits: Tensor) -> str | None:
 def enable() -> None:
     """Makes `causal_lm_loss` the loss of every model that would use `ForCausalLMLoss`.
 
-    That includes the models that exist already. It does not import transformers.
+    It also fuses each head that gains by it, unless the setting `fuse_heads` is off. That includes
+    the models that exist already. It does not import transformers.
     """
     _PATCH.enable()
+    _PEFT_PATCH.enable()
 
 
 def disable() -> None:
     """Undoes `enable`. A model that was given `causal_lm_loss` or `fuse_head` keeps it."""
     _PATCH.disable()
+    _PEFT_PATCH.disable()
 
 
-@runs_while_tracing
-def _is_exporting() -> bool:
-    """An exported program stays stock. Dynamo itself would take any trace for an export."""
-    return torch.compiler.is_exporting()
-
-
-def _replace_default_loss(modeling: ModuleType) -> Callable[[], None]:
+def _patch_models(modeling: ModuleType) -> Callable[[], None]:
     # LOSS_MAPPING must stay as it is: Trainer looks there to decide how it counts the labels.
     model_type: Any = getattr(modeling, "PreTrainedModel", None)
     original: Any = getattr(model_type, "loss_function", None)
@@ -113,13 +110,24 @@ def _replace_default_loss(modeling: ModuleType) -> Callable[[], None]:
     def loss_function(model: Any) -> Any:
         function = get_original(model)
         is_default = function is default and not hasattr(model, "_loss_function")
-        return causal_lm_loss if is_default and not _is_exporting() else function
+        return causal_lm_loss if is_default and not is_exporting() else function
 
     model_type.loss_function = original.getter(loss_function)
-    return lambda: setattr(model_type, "loss_function", original)
+    undo = ExitStack()
+    undo.callback(setattr, model_type, "loss_function", original)
+    undo.callback(fuse_calls_of(model_type))
+    return undo.close
 
 
-_PATCH = Patch("transformers", "transformers.modeling_utils", _replace_default_loss)
+def _fuse_under_adapters(tuners: ModuleType) -> Callable[[], None]:
+    """Before 0.21, peft calls its model's `forward` directly."""
+    if not hasattr(tuners, "BaseTuner"):
+        raise HasMoved("it has no BaseTuner")
+    return fuse_calls_of(tuners.BaseTuner)
+
+
+_PATCH = Patch("transformers", "transformers.modeling_utils", _patch_models)
+_PEFT_PATCH = Patch("transformers", "peft.tuners.tuners_utils", _fuse_under_adapters, "peft")
 
 
 def fuse_head(
@@ -127,9 +135,9 @@ def fuse_head(
 ) -> _Model:
     """Makes a language model train through `linear_cross_entropy`, and returns it.
 
-    A call with `labels=`, in training mode and with gradients on, then returns `logits=None`. Other
-    calls get their logits. So does one whose head or loss cannot be fused, with a warning. If the
-    model's loss function is transformers' default, it becomes `causal_lm_loss`.
+    A call with `labels=`, in training mode and with gradients on, then returns `logits=None`, and
+    one without labels returns deferred logits. If the model's loss function is transformers'
+    default, it becomes `causal_lm_loss`. `flashloss.fuse_head` never returns None for the logits.
 
     Args:
         model: A transformers model, or a wrapper that holds one, such as a `PeftModel`.
@@ -138,22 +146,27 @@ def fuse_head(
             means over the tokens that count.
     """
     check_type("model", model, torch.nn.Module)
+    if not fuse_models(model, Options(fuse_evaluation, token_metrics)):
+        raise ValueError(
+            "fuse_head needs a transformers model whose get_output_embeddings() gives its head, "
+            f"and {type(model).__name__} holds none. flashloss.fuse_head also takes an nn.Linear"
+        )
+    return model
+
+
+def fuse_models(holder: torch.nn.Module, options: Options) -> bool:
+    """Fuses the head of each transformers model in `holder`, and tells whether there is one."""
     from transformers import PreTrainedModel
     from transformers.loss.loss_utils import ForCausalLMLoss
 
     owners = [
         module
-        for module in model.modules()
+        for module in holder.modules()
         if isinstance(module, PreTrainedModel)
         and module.get_output_embeddings() in module.modules()
     ]
-    if not owners:
-        raise ValueError(
-            "fuse_head needs a transformers model whose get_output_embeddings() gives its head, "
-            f"and {type(model).__name__} holds none"
-        )
     for owner in owners:
         if owner.loss_function in (ForCausalLMLoss, causal_lm_loss):
             owner.loss_function = causal_lm_loss
-        install(owner, Options(fuse_evaluation, token_metrics))
-    return model
+        install(owner, options)
+    return bool(owners)

@@ -7,7 +7,18 @@ from torch.fx import Node
 
 from ..._torch.eager import is_plain
 from ..rules.formula import Folded
-from ..rules.steps import Cast, ClassesSecond, Reshape, Select, Slice, is_whole, read_step
+from ..rules.reading import is_in_place, read_step
+from ..rules.steps import (
+    Arithmetic,
+    Cast,
+    ClassesSecond,
+    Reorder,
+    Reshape,
+    Round,
+    Slice,
+    TokenScale,
+    is_whole,
+)
 from .loss import Head, Link, Loss, fold
 from .nodes import (
     are_same_sizes,
@@ -19,6 +30,8 @@ from .nodes import (
     value_of,
 )
 from .timeline import Timeline
+
+_LINKS = Arithmetic | Cast | Round | Reshape | Reorder | Slice | ClassesSecond
 
 
 def absorb(loss: Loss, timeline: Timeline) -> None:
@@ -57,8 +70,9 @@ def _read_link(node: Node, loss: Loss, timeline: Timeline) -> Link | None:
     for source in tensors:
         logits = value_of(source)
         step = read_step(name, arguments, keywords, logits) if logits.is_floating_point() else None
-        if step is not None and logits.ndim > 1:
-            operand = next((each for each in tensors if each is not source), None)
+        if isinstance(step, _LINKS) and logits.ndim > 1 and not is_in_place(name):
+            others = [each for each in tensors if each is not source and hasattr(step, "operand")]
+            operand = others[0] if others else None
             is_near = all(value_of(each).device == logits.device for each in tensors)
             fits = is_near and can_move(node, tensors, loss, timeline)
             return Link(source, step, operand) if fits else None
@@ -90,8 +104,12 @@ def _are_fixed(*numbers: Any) -> bool:
     return all(number is None or type(number) is int for number in numbers)
 
 
-def _is_fixed_range(part: slice) -> bool:
-    return part.step is None and _are_fixed(part.start, part.stop)
+def _is_fixed(part: slice | int) -> bool:
+    return isinstance(part, int) or _are_fixed(part.start, part.stop, part.step)
+
+
+def _is_fixed_range(part: slice | int) -> bool:
+    return isinstance(part, slice) and part.step is None and _is_fixed(part)
 
 
 def _read_head(loss: Loss, timeline: Timeline) -> Head | None:
@@ -100,13 +118,12 @@ def _read_head(loss: Loss, timeline: Timeline) -> Head | None:
     links: list[Link] = []
     while link := _read_link(node, loss, timeline):
         step = link.step
-        if isinstance(step, (ClassesSecond, Select)) or len(readers_of(link.source)) > 1:
+        if isinstance(step, ClassesSecond) or len(readers_of(link.source)) > 1:
             return None
         # The call that replaces these nodes has the steps as constants.
-        if isinstance(step, Slice):
-            if not all(_are_fixed(p.start, p.stop, p.step) for p in (*step.tokens, step.classes)):
-                return None
-            needs_token_shape = True
+        if isinstance(step, Slice) and not all(map(_is_fixed, (*step.tokens, step.classes))):
+            return None
+        needs_token_shape = needs_token_shape or isinstance(step, (Slice, Reorder, TokenScale))
         if isinstance(step, Reshape) and needs_token_shape and not _are_fixed(*step.tokens):
             return None
         # Without a later slice, the labels can take whatever shape the tokens have.

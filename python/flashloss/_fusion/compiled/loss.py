@@ -44,7 +44,7 @@ class Head(NamedTuple):
     absorbed: list[Node]
 
     def start(self) -> Folded:
-        return Folded(self.dtype, value_of(self.weight).dtype != self.dtype, self.bias is not None)
+        return Folded(self.dtype, self.bias is not None)
 
 
 @dataclass(eq=False)
@@ -67,7 +67,7 @@ class Loss:
     """The rows from which the program picks the target, if it does so with `gather`."""
     links: list[Link] = field(default_factory=list)
     """The scales and the cap among the absorbed nodes."""
-    token_slices: tuple[slice, ...] = ()
+    token_slices: tuple[Any, ...] = ()
     """The part of the tokens of `logits` that `target` describes."""
     head: Head | None = None
     shares_head: bool = False

@@ -11,7 +11,7 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ..._torch.graphs import hint
-from ..rules.steps import NUMPY_KEYWORDS
+from ..rules.calls import NUMPY_KEYWORDS
 
 # Operations whose result may be the memory of their first argument.
 VIEWS = frozenset(

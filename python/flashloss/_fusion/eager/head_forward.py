@@ -1,62 +1,71 @@
-"""The `forward` of a fused `nn.Linear`, which returns deferred logits while it is told to."""
+"""The `forward` of a fused head, which returns deferred logits while it is told to."""
 
 import functools
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from ..._torch.compiler import forbids_graph_breaks
-from ..._torch.eager import (
-    after_backward,
-    forward_hooks,
-    is_transformed,
-    next_node_number,
-    outside_dynamo,
-    running_node_number,
-)
-from .deferred_logits import FULLGRAPH, HeadCall, count_unfused
-from .lazy_logits import LazyLogits, end_call
-from .obstacles import can_defer
-from .traced_logits import TracedLogits
+from ..._runtime.devices import device_obstacle
+from ..._torch import eager
+from ..._torch.compiler import forbids_graph_breaks, is_exporting, knows_dynamo
+from ..._torch.eager import next_node_number, outside_dynamo, running_node_number, stock_linear
+from . import reasons
+from .deferred_logits import PLAIN_TYPES, DeferredLogits
+from .head_call import HeadHistory, is_capturing
+from .held_weight import HeldWeight
+from .lazy_call import LazyCall
+from .lazy_logits import LazyLogits
+from .linear_layers import Linear, run_with, widest_linear
+from .model_forward import REPLICA
+from .reasons import Reason
+from .traced_logits import TracedCall, TracedLogits
 
-Mode = Literal["idle", "eager", "traced", "blocked"]
+Mode = Literal["idle", "eager", "traced"]
+ALWAYS = "_fuse_head_always"
+"""A head with this attribute defers in every call, and needs no model to tell it."""
+
+# With fewer logits, a step is bound by the host, where the head's many launches cost more than the
+# passes that it saves.
+FEWEST_AUTOMATIC_LOGITS = 2**28
 
 
 class HeadForward:
-    """A linear head's `forward`, which can be told to defer.
+    """A head's `forward`, which can be told to defer.
 
-    One object stays on the head for good: torch.compile misses a `forward` that appears within a
-    graph, and compiles again for each new one.
+    `fuse_head` leaves one object on the head for good: torch.compile misses a `forward` that
+    appears within a graph, and compiles again for each new one.
     """
 
-    def __init__(self, head: nn.Linear) -> None:
+    def __init__(
+        self, head: nn.Module, patched: Callable[..., Any] | None, history: HeadHistory
+    ) -> None:
         self.head = weakref.ref(head)  # A cycle would keep the weight until a garbage collection.
+        self.patched, self.history = patched, history
         self.mode: Mode = "idle"
         self.wants_metrics = False
+        self.drops_logits = False
+        """The model returns None for them, so they do not outlive a CUDA graph's capture."""
         self.is_awaited = False
-        self.lasting_obstacle: str | None = None
-        self.lazy_calls: list[HeadCall] = []
-        self.hook_after_fsdp: RemovableHandle | None = None
         # For recent fused calls, the range of the sequence numbers of their autograd nodes.
         self.fused_nodes: deque[range] = deque(maxlen=1024)
         self.first_node = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"head": self.head()}
+        return {"head": self.head(), "patched": self.patched, "name": self.history.name}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        HeadForward.__init__(self, state["head"])
+        history = HeadHistory(state.get("name", "the head"))
+        HeadForward.__init__(self, state["head"], state.get("patched"), history)
 
-    def start(self, mode: Mode, wants_metrics: bool) -> None:
-        self.mode, self.wants_metrics = mode, wants_metrics
+    def start(self, mode: Mode, wants_metrics: bool = False, drops_logits: bool = False) -> None:
+        self.mode, self.wants_metrics, self.drops_logits = mode, wants_metrics, drops_logits
         self.is_awaited = mode == "eager"
         if mode == "eager":
-            self.first_node = next_node_number()
+            self._note_first_node()
 
     def stop(self) -> None:
         if self.mode == "eager":
@@ -64,31 +73,12 @@ class HeadForward:
         self.mode, self.is_awaited = "idle", False
 
     @outside_dynamo
-    def _remember_nodes(self) -> None:
-        self.fused_nodes.append(range(self.first_node, next_node_number()))
-        self._remove_hook()
-
-    def _new_call(self) -> HeadCall:
-        return HeadCall(self.wants_metrics, self._stop_deferring)
-
-    def _stop_deferring(self, reason: str) -> None:
-        """For what would cost time in each call, as a `fullgraph` function's compilation does."""
-        self.lasting_obstacle = reason
-
-    def _lazy_logits(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        call = self._new_call()
-        if self.mode == "idle":  # A checkpoint's recomputation, which no call of the model ends.
-            after_backward(functools.partial(end_call, call))
-        else:
-            self.lazy_calls.append(call)
-        return LazyLogits.of_linear(call, input, weight, bias)
+    def _note_first_node(self) -> None:
+        self.first_node = next_node_number()
 
     @outside_dynamo
-    def end_lazy_calls(self, has_failed: bool) -> None:
-        calls, self.lazy_calls = self.lazy_calls, []
-        if not has_failed:  # A traceback holds the logits, but will not read them.
-            for call in calls:
-                end_call(call)
+    def _remember_nodes(self) -> None:
+        self.fused_nodes.append(range(self.first_node, next_node_number()))
 
     def _recomputes_a_fused_call(self) -> bool:
         """Whether a checkpoint is running the head again, which must then do as it did before."""
@@ -97,70 +87,129 @@ class HeadForward:
         number = running_node_number()
         return number is not None and any(number in nodes for nodes in self.fused_nodes)
 
-    def __call__(self, input: Tensor) -> Tensor:
-        head: Any = self.head()
-        if self.mode == "eager" and torch.compiler.is_dynamo_compiling() and forbids_graph_breaks():
-            self.is_awaited = False
-            count_unfused(FULLGRAPH)
-        elif self.mode == "eager" or self._recomputes_a_fused_call():
-            return self._defer_eagerly(head, input)
-        if self.mode == "traced" and torch.compiler.is_dynamo_compiling():
-            if can_defer(input, head.weight):
-                return TracedLogits.of_linear(self._new_call(), input, head.weight, head.bias)
-        elif self.mode == "traced":
-            return self._defer_eagerly(head, input)
-        logits = type(head).forward(head, input)
-        if self.mode == "idle" and head.training and logits.requires_grad:
-            if not torch.compiler.is_compiling() and head.forward is self:
-                logits.register_hook(_count_training_without_labels)
-        return logits
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        head: Any = keywords.pop(REPLICA) if REPLICA in keywords else self.head()
+        is_always = ALWAYS in head.__dict__
+        wants_to = self.mode != "idle" or is_always or self._recomputes_a_fused_call()
+        if wants_to and not is_exporting():
+            if not torch.compiler.is_dynamo_compiling():
+                return self._defer_eagerly(head, arguments, keywords)
+            if self.history.is_automatic or not knows_dynamo():
+                self.is_awaited = False  # The rewrite of compiled code decides.
+            elif self.mode == "traced" or (is_always and forbids_graph_breaks()):
+                linear = functools.partial(
+                    self._traced, TracedCall(self.history, self.wants_metrics)
+                )
+                return self._run_with(linear, head, arguments, keywords)
+            elif not forbids_graph_breaks():  # Logits that left a graph would have to be computed.
+                return self._defer_eagerly(head, arguments, keywords)
+            else:
+                self.is_awaited = False
+                self.history.count_unfused(reasons.FULLGRAPH)
+        return self._run(head, arguments, keywords)
 
-    # Where the model is not one graph, logits that left a graph would have to be computed.
+    def _run(self, head: nn.Module, arguments: Any, keywords: Any) -> Any:
+        if self.patched is None:
+            return type(head).forward(head, *arguments, **keywords)
+        return self.patched(*arguments, **keywords)
+
+    def _run_with(self, linear: Linear, head: Any, arguments: Any, keywords: Any) -> Any:
+        is_plain = self.patched is None and type(head).forward is nn.Linear.forward
+        if is_plain and len(arguments) == 1 and not keywords:
+            return linear(arguments[0], head.weight, head.bias)
+        layer = widest_linear(head)
+        forward = functools.partial(self._run, head, arguments, keywords)
+        return forward() if layer is None else run_with(linear, layer.out_features, forward)
+
     @outside_dynamo
-    def _defer_eagerly(self, head: nn.Linear, input: Tensor) -> Tensor:
+    def _defer_eagerly(self, head: nn.Module, arguments: Any, keywords: Any) -> Any:
         self.is_awaited = False
-        weight, bias = head.weight, head.bias
-        if not can_defer(input, weight):
-            return F.linear(input, weight, bias)
-        if is_transformed():
-            count_unfused("a torch.func transform or forward-mode differentiation is active")
-            return F.linear(input, weight, bias)
-        if not forward_hooks(head):  # any but FSDP's would have been an obstacle
-            return self._lazy_logits(input, weight, bias)
-        # When this head returns, FSDP may free its parameters, and prepares the backward by hooking
-        # the tensors returned. So we keep copies, and show it the hidden states as the output.
-        copies = input.dtype, weight.clone(), None if bias is None else bias.clone()
-        hook = functools.partial(self._defer_after_fsdp, *copies)
-        self.hook_after_fsdp = head.register_forward_hook(hook)
-        return input.clone()
+        input = next(iter((*arguments, *keywords.values())), None)
+        if not isinstance(input, Tensor) or eager.is_traced(input):
+            return self._run(head, arguments, keywords)
+        obstacle = self._obstacle(head, input)
+        if obstacle is not None:
+            self.history.count_unfused(obstacle)
+            return self._run(head, arguments, keywords)
+        call = LazyCall(self.history, self.wants_metrics)
+        self.history.take_turn(call)
+        # FSDP frees a weight through an alias, as soon as its module returns.
+        linear = functools.partial(self._lazy, call, not eager.belongs_to_fsdp(head))
+        output = self._run_with(linear, head, arguments, keywords)
+        if not isinstance(output, DeferredLogits):
+            call.use(reasons.NOT_LINEAR)
+        return output
 
-    @outside_dynamo
-    def _defer_after_fsdp(
-        self, dtype: torch.dtype, weight: Tensor, bias: Tensor | None, *call: Any
+    def _obstacle(self, head: nn.Module, input: Tensor) -> Reason | None:
+        if eager.moved:
+            return Reason(eager.HAS_MOVED, "Install a release of flashloss that knows this torch.")
+        if self.history.is_automatic:
+            layer, tokens = widest_linear(head), input.shape[:-1].numel()
+            if layer is None:
+                return reasons.NOT_LINEAR
+            if tokens < layer.in_features or tokens * layer.out_features < FEWEST_AUTOMATIC_LOGITS:
+                return reasons.SMALL
+            if eager.is_checkpointed():  # Its recomputation would find the head as it was.
+                return reasons.CHECKPOINT
+        if eager.is_transformed():
+            return reasons.TRANSFORM
+        if is_capturing(input.device) and not self.drops_logits:
+            return reasons.CAPTURE
+        return self.history.lasting_obstacles.get(torch.is_grad_enabled())
+
+    def _lazy(
+        self, call: LazyCall, may_watch: bool, input: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
-        self._remove_hook()
-        _, _, output = call
-        logits = self._lazy_logits(output.to(dtype), weight, bias)
-        return logits if output.dtype == dtype else logits.to(output.dtype)  # FSDP's output_dtype
+        dtype = _dtype_of_head(call, input, weight, bias)
+        if dtype is None:
+            return stock_linear(input, weight, bias)
+        return LazyLogits.of_linear(call, input, HeldWeight.of(weight, dtype, may_watch), bias)
 
-    def _remove_hook(self) -> None:
-        if self.hook_after_fsdp is not None:
-            self.hook_after_fsdp.remove()
-            self.hook_after_fsdp = None
+    def _traced(
+        self, call: TracedCall, input: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        dtype = _dtype_of_head(call, input, weight, bias)
+        if dtype is None:
+            return stock_linear(input, weight, bias)
+        return TracedLogits.of_linear(call, input, weight, bias, dtype)
 
 
-def forward_of(head: Any) -> HeadForward | None:
-    """The `HeadForward` of a head that runs `nn.Linear.forward`, which gets one if it has none."""
+def _dtype_of_head(call: Any, input: Tensor, weight: Tensor, bias: Any) -> torch.dtype | None:
+    """The dtype of the product, or None if `F.linear` has to run."""
+    operands = (input, weight) if bias is None else (input, weight, bias)
+    # A subclass, such as a DTensor or a quantised weight, has a linear of its own.
+    if any(type(each) not in PLAIN_TYPES or each.layout != torch.strided for each in operands):
+        call.use(reasons.SUBCLASS)
+    elif obstacle := device_obstacle(input.device):
+        call.use(reasons.of_device(obstacle))
+    dtypes = [each.dtype for each in operands]
+    if torch.is_autocast_enabled(input.device.type) and torch.float64 not in dtypes:
+        narrow = torch.get_autocast_dtype(input.device.type)
+        dtypes = [narrow if each.is_floating_point else each for each in dtypes]
+    # Stock has its own errors for the rest.
+    is_valid = not call.is_used and not input.is_nested and input.ndim > 1 and input.numel() > 0
+    is_valid = is_valid and input.shape[-1] == weight.shape[-1] and dtypes[0] in _FLOATS
+    is_valid = is_valid and all(each.device == input.device for each in operands)
+    return dtypes[0] if is_valid and all(each == dtypes[0] for each in dtypes) else None
+
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def forward_of(head: nn.Module, name: str) -> HeadForward:
+    """The `HeadForward` of a head, which gets one if it has none."""
     forward = head.__dict__.get("forward")
-    if isinstance(forward, HeadForward) and forward.head() is head:
-        return forward
-    # A DataParallel replica starts with the original's.
-    is_patched = forward is not None and not isinstance(forward, HeadForward)
-    if is_patched or type(head).forward is not nn.Linear.forward:
-        return None
-    head.forward = HeadForward(head)
+    if isinstance(forward, HeadForward):
+        if forward.head() is head:
+            return forward
+        name, forward = forward.history.name, forward.patched  # as DataParallel copied it
+    head.forward = HeadForward(head, forward, HeadHistory(name))
     return head.forward
 
 
-def _count_training_without_labels(gradient: Tensor) -> None:
-    count_unfused("the head is trained outside a call of the model with the keyword labels")
+def remove_forward(head: nn.Module) -> None:
+    forward = head.__dict__.get("forward")
+    if isinstance(forward, HeadForward):
+        del head.forward
+        if forward.patched is not None:
+            head.forward = forward.patched

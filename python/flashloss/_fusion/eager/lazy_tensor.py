@@ -4,49 +4,63 @@ It is lazy below autograd, which therefore sees an ordinary tensor with an ordin
 Functions, hooks, views and writes all work on it as they would on the computed one.
 """
 
+import operator
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from ..._torch.compiler import break_graph
 from ..._torch.eager import (
-    current_autograd_node,
+    after_backward,
     forbid_data_pointer,
     make_wrapper_subclass,
     no_torch_function,
     outside_dynamo,
+    stock_linear,
     swap_contents,
     tree_map_only,
     version_of,
+    without_autocast,
     without_dispatch_modes,
     without_python_dispatch,
+    writes_to_input,
 )
+from .held_weight import secure_all
 
 
 class _Value:
-    """The memory of one lazy tensor. It refers to no autograd node, so a node may save it."""
+    """The contents of one lazy tensor, or how to compute them."""
 
-    tensor: Tensor
+    def __init__(self, operation: Callable[..., Any], operands: Any) -> None:
+        self.recipe: Any = operation, operands
+        self.tensor: Any = None
 
 
-def _state(tensor: Tensor) -> tuple[int, int]:
-    """What a write to the tensor changes, and what FSDP changes when it frees one."""
-    return version_of(tensor), tensor.untyped_storage().nbytes()
+class Memory:
+    """What a lazy tensor would occupy, together with its views."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes, self.writes = nbytes, 0
 
 
 class Tape:
     """The operations that a family of lazy tensors has put off."""
 
     def __init__(self) -> None:
-        self._steps: list[tuple[_Value, Callable[..., Tensor], Any, Any]] = []
-        self._watched: list[tuple[Tensor, tuple[int, int]]] = []
-        self._is_inference = torch.is_inference_mode_enabled()
+        # A value that nothing holds is not computed. A write may matter to any view.
+        self._values: deque[weakref.ref[_Value]] = deque()
+        self._writes: list[_Value] = []
+        self.memories: weakref.WeakSet[Memory] = weakref.WeakSet()
+        """Those that the program can still reach."""
+        self.is_inference = torch.is_inference_mode_enabled()
         self.is_recording = False
+        self.is_played = False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -59,44 +73,54 @@ class Tape:
         finally:
             self.is_recording = False
 
-    def record(self, operation: Callable[..., Tensor], arguments: Any, keywords: Any) -> _Value:
+    def record(
+        self, operation: Callable[..., Any], arguments: Any, keywords: Any, writes: bool = False
+    ) -> _Value:
         def keep(tensor: Tensor) -> Tensor | _Value:
-            return tensor.value if isinstance(tensor, LazyTensor) else self.watch(tensor)
+            return tensor.value if isinstance(tensor, LazyTensor) else tensor.clone()
 
-        value = _Value()
-        arguments, keywords = tree_map_only(Tensor, keep, (arguments, keywords))
-        self._steps.append((value, operation, arguments, keywords))
+        with without_dispatch_modes(), torch.no_grad():
+            value = _Value(operation, tree_map_only(Tensor, keep, (arguments, keywords)))
+        self._values.append(weakref.ref(value))
+        if writes:
+            self._writes.append(value)
         return value
 
-    def watch(self, tensor: Tensor) -> Tensor:
-        """Makes `check_operands` answer for this tensor, and returns it without its history."""
-        self._watched.append((tensor, _state(tensor)))
-        return tensor.data
+    def new_memory(self, like: Tensor) -> Memory:
+        memory = Memory(like.nbytes)
+        self.memories.add(memory)
+        return memory
 
-    def check_operands(self) -> None:
-        if any(_state(tensor) != state for tensor, state in self._watched):
-            raise RuntimeError(
-                "fuse_head cannot serve this model: it changes or frees the head's input or "
-                "parameters in place between the head and the loss. Change a copy, or use "
-                "causal_lm_loss without fuse_head"
-            )
+    def read(self) -> None:
+        """An operator needs the values."""
+        self.play()
 
     def play(self) -> None:
         """Computes every value at once, so that a later write to one reaches only its views."""
-        if not self._steps:
+        self.is_played = True
+        if not self._values:
             return
-        self.check_operands()
         # Selective checkpointing must not see these operations: its recomputation would lack them.
-        with without_dispatch_modes(), torch.inference_mode(self._is_inference), torch.no_grad():
-            while self._steps:  # A value that nothing else holds is freed after its last use.
-                value, operation, *operands = self._steps[0]
-                arguments, keywords = tree_map_only(_Value, lambda each: each.tensor, operands)
-                value.tensor = operation(*arguments, **keywords)
-                del self._steps[0]
+        with without_dispatch_modes(), without_autocast():
+            with torch.inference_mode(self.is_inference), torch.no_grad():
+                while self._values:
+                    _compute(self._values[0]())
+                    self._values.popleft()
+        self._writes.clear()
+
+
+def _compute(value: _Value | None) -> None:
+    if value is not None:
+        operation, operands = value.recipe
+        arguments, keywords = tree_map_only(_Value, lambda each: each.tensor, operands)
+        value.tensor, value.recipe = operation(*arguments, **keywords), None
 
 
 def _pack(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), version_of(tensor)
+    alias = tensor.detach()
+    if isinstance(alias, LazyTensor):
+        alias.memory = Memory(0)  # The program cannot reach it.
+    return alias, version_of(tensor)
 
 
 def _unpack(packed: tuple[Tensor, int]) -> Tensor:
@@ -110,21 +134,24 @@ def _unpack(packed: tuple[Tensor, int]) -> Tensor:
 
 
 class LazyTensor(Tensor):
-    """A tensor whose memory is `value`, once `tape` has been played."""
+    """A tensor whose contents are `value`, once `tape` has been played."""
 
     tape: Tape
     value: _Value
+    memory: Memory
 
     __torch_function__ = no_torch_function
 
     @staticmethod
-    def __new__(cls, tape: Tape, value: _Value, like: Tensor, device: torch.device) -> "LazyTensor":
+    def __new__(
+        cls, tape: Tape, value: _Value, memory: Memory, like: Tensor, device: torch.device
+    ) -> "LazyTensor":
         self = make_wrapper_subclass(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
         )
         # A C++ extension that asks for the memory then gets an error, not a null pointer.
         forbid_data_pointer(self)
-        self.tape, self.value = tape, value
+        self.tape, self.value, self.memory = tape, value, memory
         return self
 
     def __tensor_flatten__(self) -> NoReturn:
@@ -144,16 +171,10 @@ class LazyTensor(Tensor):
         keywords = keywords or {}
         first = arguments[0]
         if operation is torch.ops.aten.detach.default:
-            # Autograd does this to what it saves and unpacks. Others mean to read the result.
-            if not first.tape.is_recording and current_autograd_node() is None:
-                first.tape.play()
-            return LazyTensor(first.tape, first.value, first, first.device)
+            return LazyTensor(first.tape, first.value, first.memory, first, first.device)
         lazy = next((each for each in arguments if isinstance(each, LazyTensor)), None)
         if lazy is not None and lazy.tape.is_recording:
-            on_meta = {name: each for name, each in keywords.items() if name != "device"}
-            like = operation(*tree_map_only(Tensor, _on_meta, arguments), **on_meta)
-            value = lazy.tape.record(operation, arguments, keywords)
-            return LazyTensor(lazy.tape, value, like, lazy.device)
+            return _put_off(lazy, operation, arguments, keywords)
         computed, keywords = tree_map_only(LazyTensor, _computed, (arguments, keywords))
         result = operation(*computed, **keywords)
         if torch.Tag.inplace_view in operation.tags and isinstance(first, LazyTensor):
@@ -164,19 +185,41 @@ class LazyTensor(Tensor):
 
 
 def _computed(lazy: LazyTensor) -> Tensor:
-    lazy.tape.play()
+    lazy.tape.read()
     return lazy.value.tensor
 
 
+def _put_off(lazy: LazyTensor, operation: Any, arguments: Any, keywords: Any) -> Any:
+    tape = lazy.tape
+    if tape.is_inference:  # Autograd has not taken the operation apart.
+        result = operation.decompose(*arguments, **keywords)
+        if result is not NotImplemented:
+            return result
+    writes = writes_to_input(operation)
+    if writes:
+        tape.record(operation, arguments, keywords, writes)
+        lazy.memory.writes += 1
+        return lazy
+    on_meta = {name: each for name, each in keywords.items() if name != "device"}
+    with without_dispatch_modes():
+        likes = operation(*tree_map_only(Tensor, _on_meta, arguments), **on_meta)
+    value, device = tape.record(operation, arguments, keywords), keywords.get("device", lazy.device)
+    if isinstance(likes, Tensor):
+        memory = lazy.memory if operation.is_view else tape.new_memory(likes)
+        return LazyTensor(tape, value, memory, likes, device)
+    parts = (tape.record(operator.getitem, (value, place), {}) for place in range(len(likes)))
+    return [
+        LazyTensor(tape, part, lazy.memory, like, device)
+        for part, like in zip(parts, likes, strict=True)
+    ]
+
+
 def _on_meta(tensor: Tensor) -> Tensor:
-    memory = torch.empty(0, dtype=tensor.dtype, device="meta")
-    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-    return memory.set_(memory.untyped_storage(), *layout)
-
-
-def _linear(dtype: torch.dtype, *operands: Any) -> Tensor:
-    with torch.autocast(operands[0].device.type, enabled=False):
-        return F.linear(*tree_map_only(Tensor, lambda operand: operand.to(dtype), operands))
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = torch.empty(
+        max(reach, 0) + tensor.storage_offset() + 1, dtype=tensor.dtype, device="meta"
+    )
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 class _LazyLinear(torch.autograd.Function):
@@ -184,7 +227,7 @@ class _LazyLinear(torch.autograd.Function):
     def forward(
         context: Any,
         tape: Tape,
-        dtype: torch.dtype,
+        compute: Callable[[], Tensor],
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -194,12 +237,13 @@ class _LazyLinear(torch.autograd.Function):
         context.save_for_backward(
             input if weight_needs_gradient else None, weight if input_needs_gradient else None
         )
-        like = torch.empty(*input.shape[:-1], len(weight), dtype=dtype, device="meta")
-        value = tape.record(_linear, (dtype, input, weight, bias), {})
-        return LazyTensor(tape, value, like, input.device)
+        like = torch.empty(*input.shape[:-1], len(weight), dtype=input.dtype, device="meta")
+        value = tape.record(compute, (), {})
+        return LazyTensor(tape, value, tape.new_memory(like), like, input.device)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        after_backward(secure_all)
         if gradient is None:
             return (None,) * 5
         input, weight = context.saved_tensors
@@ -207,17 +251,16 @@ class _LazyLinear(torch.autograd.Function):
         return (
             None,
             None,
-            None if weight is None else gradient @ weight.to(rows.dtype),
-            None if input is None else rows.T @ input.reshape(-1, input.shape[-1]).to(rows.dtype),
+            None if weight is None else gradient @ weight,
+            None if input is None else rows.T @ input.reshape(-1, input.shape[-1]),
             rows.sum(0) if context.needs_input_grad[4] else None,
         )
 
 
-def lazy_linear(input: Tensor, weight: Tensor, bias: Tensor | None, dtype: Any) -> Any:
-    """`F.linear` of the operands in `dtype`, as a `LazyTensor` with a new tape."""
-    tape = Tape()
+def lazy_linear(tape: Tape, get_operands: Callable[[], Any]) -> Any:
+    """`F.linear(*get_operands())` as a `LazyTensor`. It asks for them again when it is computed."""
     with tape.recording():
-        return _LazyLinear.apply(tape, dtype, input, weight, bias)
+        return _LazyLinear.apply(tape, lambda: stock_linear(*get_operands()), *get_operands())
 
 
 class _Save(torch.autograd.Function):

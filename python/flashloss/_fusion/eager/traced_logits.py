@@ -3,82 +3,110 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..._torch.compiler import graph_being_traced, last_traced_node, writes_traced_to
-from ..rules.formula import Formula
-from ..rules.steps import Step
-from .deferred_logits import (
-    METHOD_GETTERS,
-    OTHER_USE,
-    WATCHES_GRADIENT,
-    DeferredLogits,
-    HeadCall,
-    formula_of,
-)
+from ..._torch.eager import stock_linear
+from ..rules.steps import Select
+from .deferred_logits import WATCHES_GRADIENT, DeferredLogits, name_of
+from .form import Form, Operands
+from .head_call import HeadCall, HeadHistory
+from .held_weight import READS_NO_VALUES
+from .reasons import RETURNED, needed_by
 
 
-class _TracedHead:
-    """Where Dynamo met a head. Its weight is too large to copy, so the trace watches for writes."""
+class _TracedWeight:
+    """It is too large to copy, so the trace watches for writes."""
 
-    def __init__(self, weight: Tensor) -> None:
-        self.graph = graph_being_traced()
+    def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
         weight.detach()  # a node that shares the weight's count of writes
-        self.weight_node = last_traced_node()
-        self.writes = writes_traced_to(self.weight_node)
+        self.node = last_traced_node()
+        self.writes = writes_traced_to(self.node)
+        self.tensor = weight[...].to(dtype)
+
+    def get(self) -> Tensor:
+        return self.tensor
+
+
+class TracedCall(HeadCall):
+    def __init__(self, history: HeadHistory, wants_metrics: bool) -> None:
+        super().__init__(history, wants_metrics)
+        self.graph = graph_being_traced()
+        self.weights: list[_TracedWeight] = []
+        self.writes = 0
+        """To any of the logits, since a trace cannot tell which are views of which."""
+        self.expects_statistics = not self.grad_mode  # With a backward they would cost a GEMM.
 
     def can_run_here(self) -> bool:
         return (
             torch.compiler.is_dynamo_compiling()
             and self.graph == graph_being_traced()
-            and self.writes == writes_traced_to(self.weight_node)
+            and all(each.writes == writes_traced_to(each.node) for each in self.weights)
         )
 
 
 class TracedLogits(DeferredLogits):
     """The compiled form: an alias of `plain`."""
 
+    call: TracedCall
     plain: Tensor
-    head: _TracedHead
+    writes: int
 
     @staticmethod
     def of_linear(
-        call: HeadCall, hidden: Tensor, weight: Tensor, bias: Tensor | None
+        call: TracedCall, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> "TracedLogits":
-        formula = formula_of(hidden, weight, bias)
-        plain = F.linear(hidden, weight, bias)
-        return TracedLogits._adopt(plain, call, formula, _TracedHead(weight))
+        call.weights.append(_TracedWeight(weight, dtype))
+        form = Form.of(Operands(hidden, call.weights[-1], bias))
+        return _as_logits(stock_linear(hidden, weight, bias), call, form)
 
-    @staticmethod
-    def _adopt(
-        plain: Tensor, call: HeadCall, formula: Formula, head: _TracedHead
-    ) -> "TracedLogits":
-        logits = plain.as_subclass(TracedLogits)
-        logits.plain, logits.call, logits.formula, logits.head = plain, call, formula, head
-        return logits
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        if function in READS_NO_VALUES:  # Under a mode, Dynamo would send the call here again.
+            return function(arguments[0].plain, *arguments[1:], **keywords or {})
+        return DeferredLogits.__torch_function__(function, types, arguments, keywords)
 
     def _is_as_made(self) -> bool:
-        return self.head.can_run_here()
+        return self.call.can_run_here() and self.writes == self.call.writes
 
-    def _fold(
-        self, step: Step, formula: Formula, function: Any, arguments: Any, keywords: Any
-    ) -> Tensor:
-        operands = [self.plain if each is self else each for each in arguments]
-        named = {name: self.plain if each is self else each for name, each in keywords.items()}
-        return TracedLogits._adopt(function(*operands, **named), self.call, formula, self.head)
+    def _put_off(self, function: Any, arguments: Any, keywords: Any, writes: bool) -> Any:
+        def plain(value: Any) -> Any:
+            return value.plain if isinstance(value, TracedLogits) else value
+
+        named = {name: plain(each) for name, each in keywords.items()}
+        result = function(*map(plain, arguments), **named)
+        self.call.writes += writes
+        return self if writes else result
+
+    def _adopt(self, result: Tensor, form: Form, step: Any) -> Tensor:
+        if result is not self:
+            return _as_logits(result, self.call, form)
+        self.form, self.writes = form, self.call.writes
+        return self
+
+    def _selection(self, step: Select) -> Any:
+        return step.operand.clone()
 
     def _use_in(self, function: Any) -> Tensor:
-        name = METHOD_GETTERS.get(function) or getattr(function, "__name__", "")
-        if self.call.gave_loss and name in WATCHES_GRADIENT:
+        name = name_of(function)
+        if self.call.gave_result and name in WATCHES_GRADIENT:
             raise RuntimeError(
                 "fuse_head cannot compile a model that watches the logits' gradient after taking "
                 "their loss. Register the hook before the loss"
             )
         # Dynamo itself looks into the logits that one graph hands to the next after their loss.
-        if torch.compiler.is_dynamo_compiling() or not self.call.gave_loss:
-            self.call.use(OTHER_USE)
+        if torch.compiler.is_dynamo_compiling() or not self.call.gave_result:
+            self.call.use(needed_by(name))
         return self.plain
 
-    def _as_plain(self) -> Tensor:
+    def _as_output(self) -> Tensor:
+        self.call.use(RETURNED)
         return self.plain
+
+
+def _as_logits(plain: Tensor, call: TracedCall, form: Form) -> TracedLogits:
+    logits = plain.as_subclass(TracedLogits)
+    logits.plain, logits.call, logits.form, logits.writes = plain, call, form, call.writes
+    return logits

@@ -7,18 +7,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._losses.class_losses import linear_cross_entropy
+from ..._losses.distillation import linear_distillation_loss
+from ..._losses.log_probs import linear_log_probs
 from .steps import (
     Bias,
     Cast,
     ClassesSecond,
+    Detach,
+    Exp,
+    Layout,
     LearnedScale,
-    Reshape,
+    Move,
+    Negate,
+    Normalize,
+    Round,
     Scale,
-    Select,
     Slice,
     Step,
     Tanh,
+    TokenScale,
     is_whole,
+    lay_out,
 )
 
 
@@ -30,7 +39,6 @@ class Folded(NamedTuple):
 
     head_dtype: torch.dtype | None = None
     """The type of the head's product. None if the logits exist, and only the loss is ours."""
-    autocasts: bool = False
     has_bias: bool = False
     is_unrounded: bool = False
     """A bias is added in a wider type than the head's, which must not round the sum."""
@@ -38,38 +46,87 @@ class Folded(NamedTuple):
     scale: float = 1.0
     cap: float | None = None
     class_dim: int = -1
+    kind: str = "logits"
+    """Or "log_softmax" or "softmax" of them, or the product of the softmax with one of the two."""
+    sign: int = 1
+
+    def but(self, **changes: Any) -> "Folded":
+        """Dynamo cannot carry the result of `_replace` out of a graph."""
+        return Folded(**(self._asdict() | changes))
 
     def then(self, step: Step) -> "Folded | None":
         """This followed by `step`, or None if the loss's arguments cannot express that."""
         if isinstance(step, Cast):
             return self
-        if isinstance(step, Scale) and self.cap is None:
-            return self._replace(scale=self.scale * step.factor)._within_float32()
-        if isinstance(step, Scale) and self.cap is not None:
-            return self._replace(cap=self.cap * step.factor)._within_float32()
-        if isinstance(step, Tanh):
-            return self._replace(cap=1.0) if self.cap is None else None
-        if isinstance(step, LearnedScale):
-            return self._replace(has_learned_scale=True) if self.cap is None else None
+        if isinstance(step, (Scale, Tanh, LearnedScale)):
+            return self._then_scaling(step) if self.kind == "logits" else None
+        if self.head_dtype is None:
+            return None
+        if isinstance(step, Round):  # The head rounds to its own type, or is more exact.
+            is_own = step.dtype == self.head_dtype and self.kind == "logits"
+            return self if is_own or step.dtype == self.bias_dtype() else None
+        if isinstance(step, (Move, Detach)):
+            return self
+        if isinstance(step, Normalize):
+            fits = self.gives_softmax() and step.dim == self.class_dim
+            return self.but(kind=step.kind) if fits else None
+        if isinstance(step, Exp):
+            fits = (self.kind, self.sign) == ("log_softmax", 1)
+            return self.but(kind="softmax") if fits else None
+        if isinstance(step, Negate):
+            return None if self.kind == "logits" else self.but(sign=-self.sign)
         # The other steps take the last dimension for the classes, and act on the head's operands.
-        if self.class_dim != -1 or self.head_dtype is None:
+        if self.class_dim != -1:
             return None
         if isinstance(step, Bias):
-            return self._then_bias(step, self.head_dtype)
-        return self._replace(class_dim=1) if isinstance(step, ClassesSecond) else self
+            return self._then_bias(step, self.head_dtype) if self.is_linear() else None
+        if isinstance(step, TokenScale):  # It goes into the hidden states, where float16 is tight.
+            fits = self.kind == "logits" and self.cap is None and not self.has_bias
+            return self if fits and self.head_dtype != torch.float16 else None
+        if isinstance(step, Slice) and not is_whole(step.classes) and self.kind != "logits":
+            return None
+        return self.but(class_dim=1) if isinstance(step, ClassesSecond) else self
+
+    def times(self, other: "Folded") -> "Folded | None":
+        """The product of two kinds of the same logits, whose sum tells their entropy."""
+        first, second = sorted((self.kind, other.kind))
+        if first not in ("log_softmax", "logits") or second != "softmax":
+            return None
+        product = self.but(kind=f"softmax * {first}", sign=self.sign * other.sign)
+        return product if self.class_dim == other.class_dim else None
+
+    def plus(self, other: "Folded") -> "Folded | None":
+        """The sum with a second head for the same tokens, as LoRA makes it."""
+        fits = self.is_linear() and other.kind == "logits" and other.cap is None
+        fits = fits and self.class_dim == other.class_dim == -1 and not other.is_unrounded
+        return self.but(has_bias=self.has_bias or other.has_bias) if fits else None
+
+    def gives_softmax(self) -> bool:
+        """Whether the softmax of these values is that of the logits."""
+        return self.kind in ("logits", "log_softmax") and self.sign == 1
+
+    def is_linear(self) -> bool:
+        is_scaled = self.scale != 1 or self.cap is not None or self.has_learned_scale
+        return self.kind == "logits" and not is_scaled
+
+    def _then_scaling(self, step: Scale | Tanh | LearnedScale) -> "Folded | None":
+        if isinstance(step, Scale) and self.cap is None:
+            return self.but(scale=self.scale * step.factor)._within_float32()
+        if isinstance(step, Scale) and self.cap is not None:
+            return self.but(cap=self.cap * step.factor)._within_float32()
+        if self.cap is not None:
+            return None
+        return self.but(cap=1.0) if isinstance(step, Tanh) else self.but(has_learned_scale=True)
 
     def _then_bias(self, step: Bias, head_dtype: torch.dtype) -> "Folded | None":
-        is_scaled = self.scale != 1 or self.cap is not None or self.has_learned_scale
-        if is_scaled or step.operand.dtype not in (head_dtype, self.bias_dtype()):
+        if step.operand.dtype not in (head_dtype, self.bias_dtype()):
             return None
         is_wide = head_dtype.itemsize == 2 and step.sum_dtype != head_dtype
-        if is_wide and self.has_bias and not self.autocasts:
-            return None  # The sum of the two biases would be rounded.
-        return self._replace(has_bias=True, is_unrounded=self.is_unrounded or is_wide)
+        return self.but(has_bias=True, is_unrounded=self.is_unrounded or is_wide)
 
     def bias_dtype(self) -> Any:
         """The widest bias that the head takes."""
-        return torch.float32 if self.autocasts else self.head_dtype
+        return torch.float64 if self.head_dtype == torch.float64 else torch.float32
 
     def _within_float32(self) -> "Folded | None":
         cap = 1.0 if self.cap is None else self.cap
@@ -98,18 +155,31 @@ class Formula(NamedTuple):
         if isinstance(step, LearnedScale):
             value = step.operand.double().reciprocal() if step.divides else step.operand.double()
             learned_scale = value if learned_scale is None else learned_scale * value
+        elif isinstance(step, TokenScale):
+            scaled = input / step.operand if step.divides else input * step.operand
+            input = scaled.to(input.dtype)
         elif isinstance(step, Bias):
-            values = step.operand.reshape(-1)
-            bias = values if bias is None else bias.to(folded.bias_dtype()) + values
-        elif isinstance(step, Reshape):
-            input = input.reshape(*step.tokens, input.shape[-1])
-        elif isinstance(step, Select):
-            input = input[step.operand]
-        elif isinstance(step, Slice):
-            input = input[step.tokens]
-            if not is_whole(step.classes):
-                weight, bias = weight[step.classes], None if bias is None else bias[step.classes]
+            bias = self._bias_plus(step.operand.reshape(-1))
+        elif isinstance(step, Layout):
+            input = lay_out(input, step)
+        if isinstance(step, Slice) and not is_whole(step.classes):
+            weight, bias = weight[step.classes], None if bias is None else bias[step.classes]
         return Formula(folded, input, weight, bias, learned_scale)
+
+    def plus(self, other: "Formula") -> "Formula":
+        """The sum of two heads is one head, on their operands side by side."""
+        dtype, factor = self.input.dtype, other.scaling()["logit_scale"]
+        gap = -other.input.shape[-1] % 8  # The GEMMs want rows of whole 16-byte words.
+        with self._no_autocast():
+            input = torch.cat([self.input, F.pad(other.input * factor, (0, gap)).to(dtype)], -1)
+            weight = torch.cat([self.weight, F.pad(other.weight, (0, gap)).to(dtype)], -1)
+        bias = self.bias
+        if other.bias is not None:
+            bias = self._bias_plus((other.bias * factor).to(self.folded.bias_dtype()))
+        return Formula(self.folded.but(has_bias=bias is not None), input, weight, bias)
+
+    def _bias_plus(self, values: Tensor) -> Tensor:
+        return values if self.bias is None else self.bias.to(self.folded.bias_dtype()) + values
 
     def scaling(self) -> dict[str, Any]:
         """The keywords with which a loss applies the scales and the cap."""
@@ -119,30 +189,50 @@ class Formula(NamedTuple):
         return {"logit_scale": factor, "softcap": cap}
 
     def head_loss(self, target: Tensor, **options: Any) -> Any:
-        options |= self.scaling()
-        if self.folded.is_unrounded:
-            options["logits_dtype"] = torch.float32
-        with self._autocast():
-            return linear_cross_entropy(
-                self.input, self.weight, target, linear_bias=self.bias, **options
+        with self._no_autocast():
+            return linear_cross_entropy(self.input, self.weight, target, **self._head(), **options)
+
+    def head_log_probs(self, index: Tensor, **options: Any) -> Tensor:
+        with self._no_autocast():
+            return linear_log_probs(self.input, self.weight, index, **self._head(), **options)
+
+    def head_distillation(self, teacher: "Formula", **options: Any) -> Any:
+        options |= {f"teacher_{name}": value for name, value in teacher.scaling().items()}
+        heads = self.input, self.weight, teacher.input, teacher.weight
+        with self._no_autocast():
+            return linear_distillation_loss(
+                *heads, teacher_bias=teacher.bias, **self._head(), **options
             )
 
-    def logits(self, dtype: torch.dtype) -> Tensor:
-        folded = self.folded
-        with self._autocast():
-            logits = F.linear(self.input, self.weight, None if folded.is_unrounded else self.bias)
-        logits = logits.to(dtype)
-        if folded.is_unrounded and self.bias is not None:
-            logits = logits + self.bias
-        if folded.scale != 1:
-            logits = logits * folded.scale
-        if self.learned_scale is not None:
-            logits = logits * self.learned_scale
-        if folded.cap is not None:
-            logits = logits.tanh() * folded.cap
-        return logits.movedim(-1, folded.class_dim)
+    def _head(self) -> dict[str, Any]:
+        dtype = torch.float32 if self.folded.is_unrounded else None
+        return {"linear_bias": self.bias, "logits_dtype": dtype, **self.scaling()}
 
-    def _autocast(self) -> torch.autocast:
-        """Autocast as the head saw it."""
-        dtype = self.folded.head_dtype if self.folded.autocasts else None
-        return torch.autocast(self.input.device.type, dtype, enabled=dtype is not None)
+    def sums_of_rows(self) -> Tensor:
+        """Each token's sum over the classes, which without a cap is linear in the weight."""
+        real = self.folded.bias_dtype()
+        sums = (self.input * self.weight.sum(0, dtype=real)).sum(-1)
+        if self.bias is not None:
+            sums = sums + self.bias.sum(dtype=real)
+        return sums * self.scaling()["logit_scale"]
+
+    def values(self, dtype: torch.dtype) -> Tensor:
+        """All that this stands for, computed."""
+        folded = self.folded
+        with self._no_autocast():
+            logits = F.linear(self.input, self.weight).to(dtype)
+        if self.bias is not None:
+            logits = logits + self.bias
+        logits = logits * self.scaling()["logit_scale"]
+        if folded.cap is not None:
+            logits = (logits / folded.cap).tanh() * folded.cap
+        factors = [
+            getattr(logits, name)(-1) if name != "logits" else logits
+            for name in folded.kind.split(" * ")
+        ]
+        values = factors[0] * factors[1] if factors[1:] else factors[0]
+        return (-values if folded.sign < 0 else values).to(dtype).movedim(-1, folded.class_dim)
+
+    def _no_autocast(self) -> torch.autocast:
+        """The operands are cast already, as the head saw them."""
+        return torch.autocast(self.input.device.type, enabled=False)

@@ -14,7 +14,7 @@ from .samplewise import SamplewiseLoss
 from .tensors import IGNORE_INDEX, LOGIT_DEVIATION, class_indices, normal, seeded
 
 
-def _next_tokens(labels: Tensor) -> Tensor:
+def next_tokens(labels: Tensor) -> Tensor:
     return F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX).flatten()
 
 
@@ -28,7 +28,7 @@ class CausalLmLoss(SamplewiseLoss):
         return logits, class_indices(self.shape[:2], self.shape[2], generator)
 
     def exact(self, input: Tensor, target: Tensor) -> Tensor:
-        return exact_cross_entropy(input.flatten(0, 1), _next_tokens(target)).view_as(target)
+        return exact_cross_entropy(input.flatten(0, 1), next_tokens(target)).view_as(target)
 
     def divisor(self) -> int:
         return self.shape[0] * (self.shape[1] - 1)
@@ -54,7 +54,7 @@ class CausalLmLoss(SamplewiseLoss):
         from liger_kernel.transformers.functional import liger_cross_entropy
 
         return lambda logits, labels: liger_cross_entropy(
-            logits.flatten(0, 1), _next_tokens(labels), in_place=True
+            logits.flatten(0, 1), next_tokens(labels), in_place=True
         )
 
     def _ours(self) -> Function:
@@ -122,7 +122,7 @@ class TrainingStep(TiedModel):
         with torch.no_grad():
             hidden = model.model(input_ids=tokens).last_hidden_state.flatten(0, 1)
         loss, hidden_gradient, weight_gradient = self.exact_head(
-            hidden, model.lm_head.weight.detach(), tokens, _next_tokens(tokens)
+            hidden, model.lm_head.weight.detach(), tokens, next_tokens(tokens)
         )
         norm_gradient = (hidden_gradient * hidden).sum(0, keepdim=True)  # its weight starts as 1
         return [loss, Expected(norm_gradient), weight_gradient]

@@ -1,0 +1,134 @@
+"""Keeps a head's weight as it was at the forward, for logits that are still to be computed.
+
+A copy at every forward would cost memory when it is scarcest. So the parameter is only watched: for
+as long as logits depend on it, it has a class that tells us before anything else touches it. A
+write through an older alias, such as an optimizer's flat buffer, would go unseen. Those follow a
+backward, so the end of a backward ends every watch too.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..._torch.eager import (
+    outside_dynamo,
+    private_queries,
+    tree_map_only,
+    version_of,
+    without_dispatch_modes,
+    without_subclass_functions,
+)
+
+_PROPERTIES = """shape ndim dtype device layout requires_grad retains_grad is_leaf grad_fn
+    is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_mkldnn itemsize nbytes"""
+_QUERIES = """size dim ndimension numel nelement stride storage_offset __len__ element_size
+    get_device is_contiguous is_floating_point is_complex is_inference"""
+READS_NO_VALUES = {
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
+    *(getattr(Tensor, name) for name in _QUERIES.split()),
+    *private_queries,
+    torch.is_floating_point,
+    torch.is_complex,
+    torch.numel,
+}
+_LEAVES_THE_WEIGHT = {*READS_NO_VALUES, Tensor.grad.__get__, Tensor.grad.__set__}  # type: ignore[union-attr]
+
+# By the identity of the parameter.
+_watched: "weakref.WeakValueDictionary[int, HeldWeight]" = weakref.WeakValueDictionary()
+
+
+class WatchedParameter(nn.Parameter):
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:  # as `deepcopy` calls it
+        return nn.Parameter(*arguments, **keywords)
+
+    @classmethod
+    @outside_dynamo
+    def __torch_function__(  # type: ignore[override]
+        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        keywords = keywords or {}
+        is_lookup = function is F.embedding and keywords.get("max_norm") is None  # if it is tied
+        if function in _LEAVES_THE_WEIGHT or is_lookup:
+            with without_subclass_functions():
+                return function(*arguments, **keywords)
+        tree_map_only(WatchedParameter, _end_watch, (arguments, keywords))
+        return function(*arguments, **keywords)
+
+
+def _end_watch(parameter: Tensor) -> None:
+    held = _watched.get(id(parameter))
+    if held is not None:
+        held.secure()
+    parameter.__class__ = nn.Parameter
+
+
+def secure_all() -> None:
+    for held in list(_watched.values()):
+        held.secure()
+
+
+class HeldWeight:
+    """A weight in the head's dtype. All calls that meet the same values share one."""
+
+    def __init__(self, weight: Tensor, dtype: torch.dtype, may_watch: bool) -> None:
+        self.parameter: Tensor | None = None
+        self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The calls whose logits depend on this."""
+        may_watch = may_watch and type(weight) is nn.Parameter
+        self.is_own = weight.dtype != dtype or not may_watch
+        if self.is_own:
+            self._tensor = weight.to(dtype, copy=True)
+        else:
+            with torch.inference_mode(False), torch.enable_grad():
+                self._tensor = weight[...]
+        self._version, self.nbytes = version_of(self._tensor), self._tensor.nbytes
+        # A cast is watched only so that calls can share it, where autocast would share its own.
+        if not self.is_own or (may_watch and self._tensor.requires_grad):
+            self.parameter, _watched[id(weight)] = weight, self
+            weight.__class__ = WatchedParameter
+
+    @staticmethod
+    def of(weight: Tensor, dtype: torch.dtype, may_watch: bool) -> "HeldWeight":
+        held = _watched.get(id(weight))
+        if held is not None:
+            if held._tensor.dtype == dtype and held._version == version_of(held._tensor):
+                return held
+            held.secure()
+        return HeldWeight(weight, dtype, may_watch)
+
+    def get(self) -> Tensor:
+        if version_of(self._tensor) != self._version:
+            raise RuntimeError(
+                "the weight of a fused head was changed through an older alias, between its "
+                "forward and this use of its logits. Read the logits first, or change the "
+                "parameter itself"
+            )
+        return self._tensor
+
+    def secure(self) -> None:
+        """Makes the logits independent of the parameter, by the smaller of them and a copy."""
+        self._unwatch()
+        readers = [call for call in self.readers if call.depends_on_operands()]
+        if self.is_own or not readers or version_of(self._tensor) != self._version:
+            return
+        is_smaller = sum(call.bytes_of_stock() for call in readers) < self.nbytes
+        if is_smaller and all(call.gave_result for call in readers):
+            for call in readers:
+                call.play()
+            return
+        with without_dispatch_modes(), torch.inference_mode(False), torch.enable_grad():
+            self._tensor, self._version, self.is_own = self._tensor.clone(), 0, True
+
+    def _unwatch(self) -> None:
+        if self.parameter is not None:
+            _watched.pop(id(self.parameter), None)
+            if type(self.parameter) is WatchedParameter:
+                self.parameter.__class__ = nn.Parameter  # type: ignore[assignment]
+            self.parameter = None
+
+    def __del__(self) -> None:
+        if _watched is not None:  # It is None while the interpreter shuts down.
+            self._unwatch()

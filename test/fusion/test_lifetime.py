@@ -1,0 +1,199 @@
+"""Deferred logits keep the forward's values whatever happens to the head, and hold little."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import flashloss
+from logit_programs import CLASSES, HIDDEN, ce, fused_copy, make_head
+from memory import footprint_on, peak_bytes_on
+
+pytestmark = pytest.mark.filterwarnings("ignore:fuse_head")
+
+
+def without_gradients(change):
+    return torch.no_grad()(change)
+
+
+def step(head, hidden, **options):
+    for parameter in head.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.AdamW(head.parameters(), lr=1.0, **options).step()
+
+
+def free(head, hidden):
+    head.weight.untyped_storage().resize_(0)
+
+
+CHANGES = {
+    "fused optimizer": lambda head, hidden: step(head, hidden, fused=True),
+    "foreach optimizer": lambda head, hidden: step(head, hidden, foreach=True),
+    "in place": without_gradients(lambda head, hidden: head.weight.mul_(2)),
+    "through data": lambda head, hidden: head.weight.data.mul_(2),
+    "new data": lambda head, hidden: setattr(head.weight, "data", head.weight.data * 2),
+    "initialised": lambda head, hidden: head.reset_parameters(),
+    "loaded": lambda head, hidden: head.load_state_dict(make_head("cpu").state_dict()),
+    "through the state": lambda head, hidden: head.state_dict()["weight"].zero_(),
+    "cast": lambda head, hidden: head.double(),
+    "freed": free,
+    "bias": lambda head, hidden: head.bias.data.add_(1),
+    "hidden states": lambda head, hidden: hidden.data.zero_(),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("tokens", [HIDDEN // 2, HIDDEN * 2])
+@pytest.mark.parametrize("before", ["nothing", "loss", "backward", "no_grad"])
+def test_logits_and_their_loss_keep_the_forwards_values(name, tokens, before, device):
+    head, hidden = fused_copy(make_head(device)), torch.randn(tokens, HIDDEN, device=device)
+    labels = torch.randint(CLASSES, (tokens,), device=device)
+    expected = nn.functional.linear(hidden, head.weight, head.bias).detach() / 2
+    with torch.set_grad_enabled(before != "no_grad"):
+        logits = head(hidden) / 2
+    if before in ("loss", "backward"):
+        loss = ce(logits, labels)
+    if before == "backward":
+        loss.backward()
+    CHANGES[name](head, hidden)
+    torch.testing.assert_close(ce(logits, labels), ce(expected, labels))
+    assert torch.equal(logits, expected)
+    assert type(head.weight) is nn.Parameter or name in ("bias", "hidden states")
+
+
+def test_optimizer_with_a_flat_buffer(device):
+    head, hidden = fused_copy(make_head(device)), torch.randn(40, HIDDEN, device=device)
+    flat, expected = head.weight.data.view(-1), make_copy(head)(hidden)
+    logits = head(hidden)
+    ce(logits, torch.randint(CLASSES, (40,), device=device)).backward()
+    flat.zero_()
+    assert torch.equal(logits, expected)
+
+
+def make_copy(head):
+    return flashloss.unfuse_head(copy.deepcopy(head))
+
+
+def test_write_through_an_older_alias_is_an_error():
+    head = fused_copy(make_head("cpu"))
+    alias, logits = head.weight.detach(), head(torch.randn(40, HIDDEN))
+    alias.zero_()
+    with pytest.raises(RuntimeError, match="changed through an older alias"):
+        logits.max()
+    assert head(torch.randn(40, HIDDEN)).std(0).max() == 0
+
+
+def test_learned_operands_keep_the_forwards_values():
+    head, hidden = fused_copy(make_head("cpu")), torch.randn(40, HIDDEN)
+    bias, scale = nn.Parameter(torch.randn(CLASSES)), nn.Parameter(torch.tensor(2.0))
+    logits, expected = ((each(hidden) + bias) * scale for each in (head, make_copy(head)))
+    bias.data.zero_(), scale.data.zero_()
+    torch.testing.assert_close(logits.logsumexp(-1), expected.logsumexp(-1))
+    assert torch.equal(logits, expected)
+
+
+def test_watched_parameter_is_an_ordinary_one_to_all_who_ask():
+    head = fused_copy(make_head("cpu"))
+    for duplicate in (copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))):
+        logits = head(torch.randn(40, HIDDEN))
+        assert isinstance(head.weight, nn.Parameter)
+        assert type(duplicate(head).weight) is nn.Parameter
+    logits = head(torch.randn(40, HIDDEN))
+    del logits
+    assert type(head.weight) is nn.Parameter
+
+
+def test_compiled_embedding_that_is_tied_to_a_waiting_head():
+    head, tokens = fused_copy(make_head("cpu")), torch.randint(CLASSES, (40,))
+    embed = torch.compile(
+        lambda: nn.functional.embedding(tokens, head.weight).sin(), backend="eager"
+    )
+    stock = make_copy(head)
+    first, second = head(embed()), head(embed())
+    (ce(first, tokens) + ce(second, tokens)).backward()
+    (2 * ce(stock(stock.weight[tokens].sin()), tokens)).backward()
+    torch.testing.assert_close(head.weight.grad, stock.weight.grad)
+
+
+TOKENS, WIDE, MANY = 512, 64, 4096
+WEIGHT_BYTES = 4 * WIDE * MANY
+
+
+def test_loss_takes_the_memory_of_the_direct_call(device):
+    head = flashloss.fuse_head(nn.Linear(WIDE, MANY, bias=False, device=device))
+    hidden = torch.randn(TOKENS, WIDE, device=device, requires_grad=True)
+    labels = torch.randint(MANY, (TOKENS,), device=device)
+
+    def by_hand():
+        logits = head(hidden)
+        loss = ce(logits.float(), labels)
+        head.zero_grad()
+        loss.backward()
+
+    def direct():
+        loss = flashloss.linear_cross_entropy(hidden, head.weight, labels)
+        head.zero_grad()
+        loss.backward()
+
+    assert peak_bytes_on(device, by_hand) <= peak_bytes_on(device, direct) + 1.1 * hidden.nbytes
+
+
+@pytest.mark.parametrize("tokens", [WIDE // 4, TOKENS])
+def test_finished_step_holds_the_smaller_of_logits_and_weight(tokens, device):
+    head = flashloss.fuse_head(nn.Linear(WIDE, MANY, bias=False, device=device))
+    hidden, labels = torch.randn(tokens, WIDE, device=device), torch.arange(tokens, device=device)
+
+    def train():
+        logits = head(hidden)
+        torch.autograd.grad(ce(logits, labels), head.weight)
+        return logits
+
+    train()
+    smaller = min(WEIGHT_BYTES, 4 * tokens * MANY)
+    assert smaller <= footprint_on(device, train).held < smaller + 2 * hidden.nbytes
+
+
+def test_small_parts_that_a_program_collects_do_not_hold_a_weight_each(device):
+    head = flashloss.fuse_head(nn.Linear(WIDE, MANY, bias=False, device=device))
+
+    @torch.no_grad()
+    def collect():
+        with torch.autocast(device, torch.bfloat16):
+            return [head(torch.randn(2, 64, WIDE, device=device))[:, -1].float() for _ in range(20)]
+
+    collect()
+    assert footprint_on(device, collect).held < 2 * WEIGHT_BYTES
+
+
+def test_calls_for_chunks_share_autocasts_cast(device):
+    head = flashloss.fuse_head(nn.Linear(WIDE, MANY, bias=False, device=device))
+    hidden, labels = torch.randn(8, WIDE, device=device), torch.arange(8, device=device)
+
+    def forward():
+        with torch.autocast(device, torch.bfloat16):
+            logits = [head(hidden) for _ in range(6)]
+            return sum(ce(each, labels) for each in logits)
+
+    forward()
+    assert footprint_on(device, forward).held < 2 * WEIGHT_BYTES
+
+
+def test_nothing_waits_for_the_collector():
+    head, labels = fused_copy(make_head("cpu")), torch.randint(CLASSES, (4, 8))
+    gc.disable()
+    try:
+        logits = head(torch.randn(4, 8, HIDDEN, requires_grad=True)).tanh()
+        call = weakref.ref(logits.call)
+        hidden = weakref.ref(logits.form.operands.hidden.untyped_storage())
+        loss = sum(
+            ce(row, own) + row.logsumexp(-1).sum() for row, own in zip(logits, labels, strict=True)
+        )
+        loss.backward()
+        del logits
+        assert call() is None and hidden() is None
+    finally:
+        gc.enable()
