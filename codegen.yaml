@@ -24,7 +24,9 @@
     Tensor? grad_divergence
 
 - group: ChunkOptions
-  arguments: int? chunk_size=None, ScalarType? logits_dtype=None, int? max_saved_bytes=None
+  arguments: >-
+    int? chunk_size=None, ScalarType? logits_dtype=None, int? max_saved_bytes=None,
+    bool? low_memory=None
 
 - group: LinearProblem
   arguments: >-

@@ -53,6 +53,15 @@ class _Loss(torch.nn.Module):
         for name in self._option_names:
             setattr(self, name, options[name])
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Gives a module that an earlier release pickled the defaults of the options it lacks."""
+        super().__setstate__(state)
+        own = next(each for each in type(self).__mro__ if each.__module__ == __name__)
+        default = own()
+        for name in {*default._option_names} - {*self._option_names}:
+            setattr(self, name, getattr(default, name))
+        self._option_names = default._option_names
+
     def _keywords(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._buffer_names + self._option_names}
 
@@ -127,6 +136,7 @@ class LinearCrossEntropyLoss(_Loss):
         chunk_size: int | None = None,
         logits_dtype: torch.dtype | None = None,
         max_saved_bytes: int | None = None,
+        low_memory: bool | None = None,
         ignore_index: int | None = -100,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
@@ -136,14 +146,6 @@ class LinearCrossEntropyLoss(_Loss):
         z_loss: float = 0.0,
         return_stats: bool = False,
     ) -> None: ...
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Gives a module that an earlier release pickled the defaults of the options it lacks."""
-        super().__setstate__(state)
-        default = LinearCrossEntropyLoss()
-        for name in {*default._option_names} - {*self._option_names}:
-            setattr(self, name, getattr(default, name))
-        self._option_names = default._option_names
 
     def forward(
         self,
@@ -193,6 +195,7 @@ class LinearLogProbs(_Loss):
         chunk_size: int | None = None,
         logits_dtype: torch.dtype | None = None,
         max_saved_bytes: int | None = None,
+        low_memory: bool | None = None,
         logit_scale: Tensor | float = 1.0,
         softcap: float | None = None,
         temperature: Tensor | float = 1.0,

@@ -19,8 +19,8 @@ def described(needed, *tensors, **options):
     return dict(choice.split("=") for choice in text.split())
 
 
-def plan(needed=TRAINED, tokens=TOKENS, hidden=HIDDEN, **options):
-    tensors = meta(tokens, hidden), meta(CLASSES, hidden), meta(tokens, dtype=torch.int64)
+def plan(needed=TRAINED, tokens=TOKENS, hidden=HIDDEN, classes=CLASSES, **options):
+    tensors = meta(tokens, hidden), meta(classes, hidden), meta(tokens, dtype=torch.int64)
     return described(needed, *tensors, **options)
 
 
@@ -49,7 +49,9 @@ def test_a_plain_call():
         (UNROUNDED, "cross_entropy", 1280),  # six bytes a logit
         (PICKS, "picks", 4096),
         (TEACHER | UNROUNDED, "distillation", 1536),  # ten bytes, within twice the limit
-        (SHARD | UNROUNDED, "sharded", 4096),  # as on a rank with any other back end
+        (SHARD, "sharded", 4096),
+        (SHARD | UNROUNDED | {"has_own_gemm": True}, "sharded", 1280),  # as with any back end
+        ({"low_memory": True}, "cross_entropy", 1024),
     ],
 )
 def test_the_loss_and_its_chunk(options, loss, chunk):
@@ -74,6 +76,29 @@ def test_the_loss_and_its_chunk(options, loss, chunk):
 )
 def test_the_early_work(options, work):
     assert plan(**options)["work"] == work
+
+
+@pytest.mark.parametrize(
+    ("options", "schedule", "work"),
+    [
+        ({"reduction": "none"}, "sweep", "nothing"),
+        ({"low_memory": True}, "sweep", "nothing"),
+        ({"low_memory": True} | SHARD, "sweep", "nothing"),
+        ({"low_memory": True, "tokens": 1024}, "chunks", "keep_matrix"),
+        ({"low_memory": True, "needed": FROZEN}, "chunks", "sum_for_loss"),
+        ({"low_memory": True} | TEACHER, "chunks", "sum_for_loss"),
+        # The input's gradient is the larger one here.
+        ({"low_memory": True, "classes": 8192, "tokens": 2**20}, "chunks", "sum_for_loss"),
+        ({"reduction": "none", "classes": 8192, "tokens": 2**20}, "chunks", "nothing"),
+        ({"classes": 2**20}, "sweep", "nothing"),
+        ({"classes": 2**20, "chunk_size": 512}, "chunks", "sum_for_loss"),
+        ({"classes": 2**20, "needed": FROZEN}, "chunks", "sum_for_loss"),
+        ({"classes": 10**7, "needed": FROZEN}, "sweep", "nothing"),
+    ],
+)
+def test_the_schedule(options, schedule, work):
+    chosen = plan(**options)
+    assert (chosen["schedule"], chosen["work"]) == (schedule, work)
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,7 @@ def linear_cross_entropy(
     *,
     chunk_size=None,
     max_saved_bytes=None,
+    low_memory=None,
     logits_dtype=None,
     exact_logits=False,
     **options,

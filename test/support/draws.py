@@ -274,8 +274,9 @@ class Draw:
         if self.options.get("logits_dtype") == torch.float32:
             spread = self.pick("deviation", (2, 8, 40)) * hidden**-0.5
             linear_weight = normal(linear_weight.shape, self.dtype, self.device, spread)
-        self.maybe_option("chunk_size", (8, 13))
+        self.maybe_option("chunk_size", (2, 8, 13))
         self.maybe_option("max_saved_bytes", (0, 2**40))
+        self.maybe_option("low_memory", [True])
         if self.chance("bias", 0.5):
             self.options["linear_bias"] = linear_weight[:, 0].flip(0)
             unrounded = self.dtype.itemsize > 2 or self.options.get("logits_dtype") == torch.float32

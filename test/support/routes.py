@@ -27,6 +27,7 @@ WAYS = {
     "saved in chunks": {"max_saved_bytes": 2**40, "chunk_size": 24},
     "recomputed": {"max_saved_bytes": 0},
     "recomputed in chunks": {"chunk_size": 24},
+    "swept": {"low_memory": True, "chunk_size": 4},
     "frozen head": {"frozen": ["linear_weight", "linear_bias"], "chunk_size": 24},
 }
 every_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)

@@ -67,7 +67,7 @@ struct HeadLoss : LossOf<HeadLoss> {
   Head head;
   int64_t formula_address;  // as a number, which autograd can save
   Guess guess = Guess::kNone;
-  Tensor shard_summaries;  // which a backward could not compute again without the other ranks
+  Tensor summaries, picked_logits;  // for a backward that does not see whole rows
 
   explicit HeadLoss(Head head = {}, HeadFormula formula = nullptr)
       : head(std::move(head)), formula_address(reinterpret_cast<int64_t>(formula)) {}
@@ -76,7 +76,8 @@ struct HeadLoss : LossOf<HeadLoss> {
     Head::for_each_member(head, members);
     members("formula", formula_address);
     members("guess", guess);
-    members("summaries", shard_summaries);
+    members("summaries", summaries);
+    members("picked_logits", picked_logits);
   }
 
   Inputs inputs() override {
@@ -100,13 +101,17 @@ struct HeadLoss : LossOf<HeadLoss> {
     }
     const Tensor selection = step.eager ? head::select_tokens(head) : Tensor();
     const c10::SymInt tokens = (selection.defined() ? selection : head.problem.target).sym_numel();
-    const head::Plan plan = head::plan_call(head, needs_of(step), {tokens, step.eager});
+    const head::Plan plan =
+        head::plan_call(head, needs_of(step), {tokens, {}, step.eager, step.may_work_early});
     guess = plan.guess;
     const Work work = step.may_work_early ? work_after_history(step, plan.work) : Work::kNothing;
     early.kind = int64_t(work);
     const auto [outputs, memory] =
         step.eager ? head::run_forward(plan, work, selection) : head::trace_forward(plan, work);
-    if (plan.loss->spans_ranks) shard_summaries = memory.summaries;
+    if (plan.loss->is_cross_entropy) {
+      summaries = memory.summaries;
+      picked_logits = memory.picked_logits;
+    }
     // Even without early work, an eager backward is glad not to count the tokens again.
     if (step.may_work_early && (step.eager || work != Work::kNothing))
       early.tensors = memory.to_list();
@@ -119,7 +124,8 @@ struct HeadLoss : LossOf<HeadLoss> {
                             .done = done(),
                             .memory = head::Memory::from(early.tensors)};
     backward.has_selection = !early.tensors.empty() && (step.record || done() == Work::kKeepMatrix);
-    if (shard_summaries.defined()) backward.memory.summaries = shard_summaries;
+    backward.memory.summaries = summaries;
+    backward.memory.picked_logits = picked_logits;
     find_serving_sum(step, backward);
     backward.may_overwrite = !step.is_retained() && step.claim_early_work();
     // Work that was guessed wrongly is then freed before it is done again.
@@ -227,6 +233,7 @@ struct HeadLoss : LossOf<HeadLoss> {
 
 Tensors run_head(Head head, HeadFormula formula) {
   for_each_layer(head, apply_autocast);
+  head.problem.chunks.low_memory = head::wants_low_memory(head);  // so that the backward agrees
   head.has_own_gemm = head::may_use_own_gemm(head);
   return differentiate(HeadLoss(std::move(head), formula));
 }

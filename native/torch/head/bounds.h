@@ -1,7 +1,7 @@
 // Bounds on a head's values, as float64 tensors, which need no GEMM and no wait for the device.
 #pragma once
 
-#include "head/tokens.h"
+#include "head/library_gemm.h"
 
 namespace flashloss::head {
 
@@ -27,7 +27,13 @@ struct Bounds {
     const auto lengths = [](const Tensor& rows) {
       return at::linalg_vector_norm(rows, 2, {-1}, false, real_type(rows));
     };
-    Tensor logit = lengths(hidden).to(at::kDouble) * lengths(weight).max() * scale.abs() +
+    // The CPU would widen all of the weight first.
+    Tensors longest;
+    for (const Tensor& piece :
+         weight.split(weight.is_cpu() ? classes_in_a_wide_piece(weight.size(1)) : weight.size(0))) {
+      longest.push_back(lengths(piece).max());
+    }
+    Tensor logit = lengths(hidden).to(at::kDouble) * at::stack(longest).max() * scale.abs() +
                    scaled_bias.max().abs();
     if (softcap) logit = logit.clamp_max(*softcap);
     return logit.nan_to_num({}, 0, 0) / temperature();

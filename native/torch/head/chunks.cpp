@@ -12,23 +12,16 @@ int64_t tokens_in_a_chunk(const Plan& plan, const Pass& pass, int64_t tokens) {
   if (pass.knows_matrix && pass.may_overwrite && plan.matrix_dtype == problem.input.scalar_type())
     return std::max<int64_t>(tokens, 1);
   if (problem.chunks.chunk_size) return plan.chunk_tokens;
+  // Without a matrix, the summaries of the tiles take at most a sixteenth of its bytes.
+  const bool has_matrix =
+      pass.upstream || pass.memory.matrix.defined() || !plan.backend->summarizes;
+  const int64_t most = has_matrix || plan.loss->spans_ranks
+                           ? plan.chunk_tokens
+                           : std::clamp(kChunkTokens, plan.chunk_tokens, 16 * plan.chunk_tokens);
   // As equal as whole tiles allow.
-  const int64_t chunks = std::max<int64_t>(divide_up(tokens, plan.chunk_tokens), 1);
-  return std::min(plan.chunk_tokens,
+  const int64_t chunks = std::max<int64_t>(divide_up(tokens, most), 1);
+  return std::min(most,
                   std::max<int64_t>(divide_up(tokens, chunks * kWholeTiles), 1) * kWholeTiles);
-}
-
-void write_final_weight(const Sums& sums, const Tensor& matrix, const Tensor& hidden) {
-  const Tensor& whole = sums.final_weight;
-  const at::ScalarType real = real_type(hidden);
-  if (!sums.factor.defined() && (whole.dtype() == hidden.dtype() || whole.scalar_type() == real))
-    return multiply_into(whole, matrix.t(), hidden, 0);
-  const int64_t step = classes_in_a_wide_piece(hidden.size(1));
-  for (int64_t first = 0; first < whole.size(0); first += step) {
-    const Tensor piece = whole.slice(0, first, first + step), wide = at::empty_like(piece, real);
-    multiply_into(wide, matrix.slice(1, first, first + step).t(), hidden, 0);
-    scale_into(piece, wide, sums.factor.defined() ? sums.factor : wide.new_ones({}));
-  }
 }
 
 // The other two GEMMs. A row's factor moves out of each, into its small operand or its small
@@ -53,14 +46,14 @@ void add_gradients(const Chunk& chunk, const Tensor& weight, const ChunkGradient
     if (sums.weight.defined()) {
       multiply_into(sums.weight, matrix.t(), scaled, 0, tokens.first() > 0);
     } else {
-      write_final_weight(sums, matrix, scaled);
+      write_weight_gradient(sums.final_weight, matrix, scaled, sums.factor);
     }
   }
   if (sums.bias.defined() && row_factors.defined()) {
     multiply_into(sums.bias.unsqueeze(0), row_factors.to(matrix.scalar_type()).t(), matrix, 1,
                   true);
   } else if (sums.bias.defined()) {
-    sums.bias.add_(matrix.sum(0, false, sums.bias.scalar_type()));
+    add_rows(sums.bias, matrix);
   }
   if (sums.input.defined()) {
     const Tensor rows =
@@ -69,7 +62,7 @@ void add_gradients(const Chunk& chunk, const Tensor& weight, const ChunkGradient
     if (!sums_in_place) tokens.put(sums.input, rows);
     if (row_factors.defined()) tokens.put(sums.token_factors, row_factors);
   }
-  if (sums.scaling.defined()) sums.scaling.add_(scaling_gradients);
+  if (scaling_gradients.defined()) sums.scaling.add_(scaling_gradients);
 }
 
 Sums run_chunks(const Plan& plan, Pass pass) {
@@ -102,26 +95,24 @@ Sums run_chunks(const Plan& plan, Pass pass) {
     chunk.hidden = tokens.hidden(hidden);
     chunk.problem.input = rows_of(memory.matrix, matrix);
     chunk.shifts = rows_of(memory.shifts, shifts);
-    if (!pass.knows_summaries) chunk.room_for_summaries = tokens.view_or_nothing(memory.summaries);
-    if (pass.knows_matrix) {
-      chunk.picks.logits = tokens.rows(memory.picked_logits);
-    } else {
-      gemm(chunk);
-    }
     if (pass.knows_summaries) {
       chunk.shard.summaries = tokens.rows(memory.summaries);
+      chunk.picks.logits = tokens.rows(memory.picked_logits);
     } else {
-      plan.loss->share(chunk);
+      chunk.room_for_summaries = tokens.view_or_nothing(memory.summaries);
     }
+    if (pass.upstream) chunk.receive(*pass.upstream);
+    if (!pass.knows_matrix) gemm(chunk);
+    if (!pass.knows_summaries) plan.loss->share(chunk);
     if (pass.upstream) {
-      chunk.receive(*pass.upstream);
       chunk.room_for_row_factors = tokens.view_or_nothing(sums.token_factors);
       add_gradients(chunk, linear.weight, plan.loss->differentiate(chunk), sums);
     } else {
       plan.loss->summarize(chunk);
     }
-    if (!pass.knows_summaries) tokens.put(memory.summaries, chunk.shard.summaries);
-    if (!pass.knows_matrix) tokens.put(memory.picked_logits, chunk.picks.logits);
+    if (pass.knows_summaries) continue;
+    tokens.put(memory.summaries, chunk.shard.summaries);
+    tokens.put(memory.picked_logits, chunk.picks.logits);
   }
   return sums;
 }

@@ -39,7 +39,7 @@ class CrossEntropyLoss : public Loss {
     const bool is_summarized = chunk.shard.summaries.defined();
     const CrossEntropyResult result =
         run_cross_entropy(chunk.problem,
-                          {.stats = chunk.tracks_stats && !is_summarized,
+                          {.stats = chunk.plan.tracks_stats && !is_summarized,
                            .summaries = !is_summarized,
                            .gradient = true,
                            .scaling_gradients = chunk.plan.needed[kOfScaling],
@@ -77,10 +77,9 @@ class CrossEntropyLoss : public Loss {
     return outputs;
   }
 
- protected:
   // From the logits, or by merging the summaries of the rows' parts.
   static Tensor summaries_of(const Chunk& chunk) {
-    const CrossEntropyRequest request{.stats = chunk.tracks_stats,
+    const CrossEntropyRequest request{.stats = chunk.plan.tracks_stats,
                                       .summaries = true,
                                       .targets_checked = true,
                                       .first_row = chunk.tokens.first()};

@@ -87,7 +87,7 @@ class DistillationLoss : public Loss {
     }
     const Tensor logits = new_matrix_like(chunk.problem.input, teacher_dtype());
     teacher_->apply(chunk.tokens.rows(teacher_hidden_), logits);
-    request.stats = chunk.tracks_stats;
+    request.stats = chunk.plan.tracks_stats;
     request.summaries = request.targets_checked = true;
     request.first_row = chunk.tokens.first();
     chunk.shard.summaries =

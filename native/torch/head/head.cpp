@@ -89,23 +89,29 @@ Tensors run_backward(const Head& head, Backward backward) {
   const bool has_exponentials = memory.shifts.defined();
   const bool uses_matrix =
       backward.done == Work::kKeepMatrix && !(through_entropy && has_exponentials);
-  const Plan plan = plan_call(head, backward.needed,
-                              {.needs_logits = uses_matrix ? !has_exponentials : through_entropy});
+  // After a wrong guess this does just what a right one would have done, so the bits are the same.
+  const bool runs_pass = !is_sum(serving) || backward.done != serving;
+  if (runs_pass && !uses_matrix) {
+    memory = {backward.has_selection ? memory.selection : select_tokens(head), memory.summaries,
+              memory.picked_logits};
+  }
+  const Plan plan =
+      plan_call(head, backward.needed,
+                {.tokens = TokenRange(head, memory.selection).count(),
+                 .work = uses_matrix ? Work::kKeepMatrix : serving,
+                 .needs_logits = uses_matrix ? !has_exponentials : through_entropy,
+                 .has_summaries = !uses_matrix && !is_sum(serving) && memory.summaries.defined()});
   const Loss& loss = *plan.loss;
 
-  // After a wrong guess this does just what a right one would have done, so the bits are the same.
-  if (!is_sum(serving) || backward.done != serving) {
-    if (!uses_matrix) {
-      const Tensor summaries = memory.summaries;
-      memory = new_memory(plan, backward.has_selection ? memory.selection : select_tokens(head));
-      if (loss.spans_ranks) memory.summaries = summaries;
-    }
+  if (runs_pass) {
+    const bool knows_summaries = uses_matrix || plan.uses_summaries;
+    if (!knows_summaries) memory = new_memory(plan, memory.selection);
     memory.sums =
         plan.schedule->run(plan, {.memory = memory,
                                   .upstream = is_sum(serving) ? stand_in_for(plan, serving)
                                                               : loss.by_token(backward.upstream),
                                   .is_final = !is_sum(serving),
-                                  .knows_summaries = uses_matrix || loss.spans_ranks,
+                                  .knows_summaries = knows_summaries,
                                   .knows_matrix = uses_matrix,
                                   .may_overwrite = backward.may_overwrite});
     backward.may_overwrite = true;

@@ -16,7 +16,7 @@ struct Backward {
   Needs needed;
   RowUpstream upstream;  // of the outputs
   Work done = Work::kNothing, serving_sum = Work::kNothing;
-  Memory memory;  // with nothing done, only its selection and any summaries that must be kept count
+  Memory memory;  // with nothing done, only its selection, summaries and picked logits count
   bool has_selection = false;
   bool upstream_is_uniform = false;  // else it is one value, or only the input is needed
   bool may_overwrite = false;        // the memory

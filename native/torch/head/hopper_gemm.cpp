@@ -37,13 +37,19 @@ Tensor soft_targets_of(const Head& head) {
 }
 
 Gemm prepare_hopper_gemm(const Plan& plan, const Linear& linear) {
-  return [&plan, weight = aligned(linear.weight), bias = padded(linear.bias),
+  return [&plan, whole = aligned(linear.weight), bias = padded(linear.bias),
           soft_targets = padded(soft_targets_of(plan.head))](Chunk& chunk) {
     const Tensor hidden = aligned(chunk.hidden);
+    const Tensor weight = whole.narrow(0, chunk.first_class, chunk.classes);
+    const auto by_class = [&](const Tensor& values) {
+      return values.defined() ? values.const_data_ptr<float>() + chunk.first_class : nullptr;
+    };
     RECORD_FUNCTION("flashloss::logits_gemm", std::vector<c10::IValue>({hidden, weight.t()}));
-    const Tensor &matrix = chunk.problem.input, &index = chunk.picks.index;
-    const Tensor& room = chunk.room_for_summaries;
-    chunk.shard.summaries = room.defined() ? room : new_summaries(hidden.size(0), hidden);
+    const Tensor &matrix = chunk.problem.input, &room = chunk.room_for_summaries;
+    const Tensor summaries = room.defined() ? room : new_summaries(hidden.size(0), hidden);
+    const bool is_summarized = chunk.shard.summaries.defined();
+    const Tensor index = is_summarized ? Tensor() : chunk.picks.index;
+    if (!is_summarized) chunk.shard.summaries = summaries;
     if (index.defined())
       chunk.picks.logits = at::empty(index.sizes(), hidden.options().dtype(at::kFloat));
     Binding binding(hidden.device());
@@ -55,20 +61,20 @@ Gemm prepare_hopper_gemm(const Plan& plan, const Linear& linear) {
         .weight = read_address(weight),
         .input_pitch = hidden.stride(0),
         .weight_pitch = weight.stride(0),
-        .bias = static_cast<const float*>(read_address(bias)),
-        .soft_targets = static_cast<const float*>(read_address(soft_targets)),
+        .bias = by_class(bias),
+        .soft_targets = by_class(soft_targets),
         .targets = bind_targets(binding, chunk.problem.target, chunk.problem.options.ignore_index,
                                 total_classes(plan.head)),
         .first_class = chunk.shard.first_class,
         .scaling_options = bind_scaling(binding, chunk.problem.options),
-        .tracks_stats = chunk.tracks_stats,
+        .tracks_stats = chunk.plan.tracks_stats,
         .output = !matrix.defined()   ? Output::kNothing
                   : plan.exponentials ? Output::kExponentials
                                       : Output::kLogits,
         .matrix = write_address(matrix),
         .matrix_pitch = matrix.defined() ? matrix.stride(0) : 0,
         .shifts = static_cast<double*>(write_address(chunk.shifts)),
-        .summaries = write_address(chunk.shard.summaries),
+        .summaries = write_address(summaries),
         .picks = index.defined() ? int(index.size(1)) : 0,
         .index = static_cast<const int64_t*>(read_address(index)),
         .picked_logits = static_cast<float*>(write_address(chunk.picks.logits))};

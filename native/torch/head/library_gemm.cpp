@@ -12,6 +12,20 @@ void multiply(Tensor out, const Tensor& a, const Tensor& b, bool adds) {
   const at::ScalarType dtype = out.scalar_type();
   if (out.numel() == 0 || a.size(1) == 0) {
     if (!adds) out.zero_();
+  } else if (!out.is_cuda() && dtype != a.scalar_type() && a.numel() + b.numel() > kWidePiece) {
+    // The CPU has to widen the operands, so it halves the longest size until their copies are
+    // small.
+    const int64_t longest = std::max({a.size(0), a.size(1), b.size(1)});
+    for (const int64_t i : {0, 1}) {
+      const auto half = [&](const Tensor& x, int64_t dim) { return x.chunk(2, dim)[i]; };
+      if (longest == a.size(0)) {
+        multiply(half(out, 0), half(a, 0), b, adds);
+      } else if (longest == b.size(1)) {
+        multiply(half(out, 1), a, half(b, 1), adds);
+      } else {
+        multiply(out, half(a, 1), half(b, 0), adds || i > 0);
+      }
+    }
   } else if (!out.is_cuda() || dtype == a.scalar_type()) {
     out.addmm_(a.to(dtype), b.to(dtype), int(adds));
   } else if (a.scalar_type() != at::kHalf) {
@@ -32,9 +46,14 @@ void multiply(Tensor out, const Tensor& a, const Tensor& b, bool adds) {
 
 Gemm prepare_library_gemm(const Plan&, const Linear& linear) {
   return [linear](Chunk& chunk) {
-    linear.apply(chunk.hidden, chunk.problem.input);
-    if (chunk.picks.index.defined())
-      chunk.picks.logits = gather_picks(chunk.problem.input, chunk.picks.index);
+    const Tensor& logits = chunk.problem.input;
+    linear.slab(chunk.first_class, chunk.classes).apply(chunk.hidden, logits);
+    if (chunk.shard.summaries.defined()) {
+      // A GEMM of another shape may round otherwise, and a confident row needs its exact maximum.
+      run_picks(chunk.problem, chunk.shard, {}, {.gradient = logits, .restores_leaders = true});
+    } else if (chunk.picks.index.defined()) {
+      chunk.picks.logits = gather_picks(logits, chunk.picks.index - chunk.first_class);
+    }
   };
 }
 

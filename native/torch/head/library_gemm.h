@@ -9,9 +9,11 @@ namespace flashloss::head {
 // second is whole tiles of any GEMM.
 inline constexpr int64_t kFastSizeStep = 8, kWholeTiles = 256;
 
-// A result that has to pass through float32 does so in pieces of about 32 MiB.
+// What has to pass through float32 does so in pieces of about this many values.
+inline constexpr int64_t kWidePiece = 8 << 20;
 inline int64_t classes_in_a_wide_piece(int64_t values_of_each) {
-  return core::divide_up(8 << 20, std::max<int64_t>(values_of_each, 1) * kWholeTiles) * kWholeTiles;
+  return core::divide_up(kWidePiece, std::max<int64_t>(values_of_each, 1) * kWholeTiles) *
+         kWholeTiles;
 }
 
 // out = a @ b, plus `out` if it `adds`. `out` may be wider than the operands. `class_dim` names the

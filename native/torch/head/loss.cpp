@@ -61,7 +61,14 @@ Chunk Loss::chunk_of(const Plan& plan, const TokenRange& tokens) const {
   problem.options.sample_weight = tokens.values(whole.options.sample_weight);
   problem.options.normalizer = Tensor();
   const Shard shard{head_.ranks.first_class, head_.ranks.total_classes};
-  return {plan, tokens, std::move(problem), shard, {}, head_.stats};
+  return {plan, tokens, std::move(problem), shard, {}, 0, whole.linear_weight.size(0)};
+}
+
+Tensor merge_summaries(Chunk chunk, const Tensor& parts) {
+  chunk.problem.input =
+      absent_logits(chunk.plan.head, {chunk.tokens.count()}, chunk.plan.summary_dtype);
+  chunk.shard.summaries = parts;
+  return CrossEntropyLoss::summaries_of(chunk);
 }
 
 Chunk Loss::all_tokens(const Plan& plan, const Memory& memory) const {

@@ -26,7 +26,7 @@ struct Chunk {
   CrossEntropyProblem problem;
   Shard shard;  // its summaries are undefined until they are known
   Picks picks;
-  bool tracks_stats;
+  int64_t first_class, classes;  // among the rows of this rank's weight
   Tensor hidden, shifts;
   Tensor room_for_summaries, room_for_row_factors;  // which spare a copy, if given
   RowUpstream upstream;
@@ -36,6 +36,7 @@ struct Chunk {
     upstream = all.rows;
     RowUpstream::for_each_member(upstream, [&](const char*, Tensor& x) { x = tokens.values(x); });
     picks.upstream = tokens.rows(all.picks);
+    if (picks.upstream.defined()) picks.order = order_of_picks(picks.index);
     zeroes_picks = all.zeroes_picks;
   }
 };
@@ -86,6 +87,9 @@ class Loss {
  protected:
   const Head& head_;
 };
+
+// Cross entropy's summaries of a chunk's rows, from a stack of those of their parts.
+Tensor merge_summaries(Chunk chunk, const Tensor& parts);
 
 std::unique_ptr<Loss> loss_of(const Head& head);
 

@@ -34,8 +34,6 @@ class PicksLoss : public CrossEntropyLoss {
   Chunk chunk_of(const Plan& plan, const TokenRange& tokens) const override {
     Chunk chunk = Loss::chunk_of(plan, tokens);
     chunk.picks.index = tokens.rows(as_rows(head_, head_.index)).contiguous();
-    // The statistics name each row's most likely class, whose pick must keep its small value.
-    chunk.tracks_stats = true;
     return chunk;
   }
 

@@ -8,9 +8,10 @@
 namespace flashloss::head {
 namespace {
 
-// Fewer tokens leave the weight gradient's GEMM bound by reading and writing its float32 sum.
-constexpr int64_t kChunkTokens = 4096;
 constexpr int64_t kSmallestChunkBytes = 512 << 20, kLargestChunkBytes = 1 << 30;  // for each head
+constexpr int64_t kSlabBytes = 384 << 20, kLowMemoryBytes = 256 << 20;
+// A sweep takes the tokens of this many chunks together, so that its slabs do not get narrow.
+constexpr int64_t kChunksInASlab = 8;
 
 bool suits_hopper_gemm(const Head& head) {
   const LinearProblem& problem = head.problem;
@@ -32,19 +33,50 @@ bool suits_hopper_gemm(const Head& head) {
   return options.label_smoothing == 0 || !wants_only_speed;
 }
 
-int64_t largest_chunk(const Plan& plan) {
-  const Head& head = plan.head;
-  if (head.problem.chunks.chunk_size) return *head.problem.chunks.chunk_size;
+// The same on every rank.
+int64_t classes_of_a_rank(const Head& head) {
+  return core::divide_up(total_classes(head), head.ranks.world_size);
+}
+
+void choose_sizes(Plan& plan) {
   // A wider matrix needs a narrow copy for its gradient.
-  const Tensor& input = head.problem.input;
-  const int64_t own = c10::elementSize(plan.matrix_dtype) +
-                      (plan.matrix_dtype == input.scalar_type() ? 0 : input.element_size());
-  const int64_t row_bytes =
-      core::divide_up(total_classes(head), head.ranks.world_size) * plan.loss->class_bytes(own);
-  const int64_t fitting = std::clamp(kChunkTokens, kSmallestChunkBytes / row_bytes,
-                                     kLargestChunkBytes * plan.loss->heads / row_bytes);
-  return fitting < kWholeTiles ? std::max<int64_t>(fitting, 1)
-                               : fitting / kWholeTiles * kWholeTiles;
+  const Tensor& input = plan.head.problem.input;
+  plan.logit_bytes =
+      plan.loss->class_bytes(c10::elementSize(plan.matrix_dtype) +
+                             (plan.matrix_dtype == input.scalar_type() ? 0 : input.element_size()));
+  const int64_t row_bytes = classes_of_a_rank(plan.head) * plan.logit_bytes;
+  const bool is_low = wants_low_memory(plan.head);
+  const int64_t fitting = is_low ? kLowMemoryBytes / row_bytes
+                                 : std::clamp(kChunkTokens, kSmallestChunkBytes / row_bytes,
+                                              kLargestChunkBytes * plan.loss->heads / row_bytes);
+  const std::optional<int64_t> given = plan.head.problem.chunks.chunk_size;
+  plan.chunk_tokens = given.value_or(fitting < kWholeTiles ? std::max<int64_t>(fitting, 1)
+                                                           : fitting / kWholeTiles * kWholeTiles);
+  const int64_t bounded = std::min(given.value_or(kChunkTokens), int64_t(INT32_MAX));
+  plan.slab_tokens = kChunksInASlab * bounded;
+  plan.slab_bytes = is_low ? kLowMemoryBytes : kSlabBytes;
+  if (given) plan.slab_bytes = std::min(plan.slab_bytes, bounded * row_bytes);
+}
+
+// Each chunk reads the weight, and reads and writes the sum of its gradient. In short chunks that
+// takes longer than one more GEMM does. Wider types multiply more slowly.
+bool has_short_chunks(const Plan& plan) {
+  const LinearProblem& problem = plan.head.problem;
+  const int64_t enough =
+      (plan.needed[kOfWeight] ? 1024 : 256) / (problem.input.element_size() == 2 ? 1 : 8);
+  return !problem.chunks.chunk_size && plan.chunk_tokens > 0 && plan.chunk_tokens < enough;
+}
+
+// Whether a sweep is better than chunks where both compute the logits again. It sums the input's
+// gradient in float32, and they the weight's. Symbolic sizes get the benefit of the doubt.
+bool suits_sweep(const Plan& plan, const c10::SymInt& tokens) {
+  const Head& head = plan.head;
+  if (!plan.loss->is_cross_entropy || TORCH_STATICALLY_KNOWN_TRUE(tokens.sym_le(plan.chunk_tokens)))
+    return false;
+  const c10::SymBool has_few_classes =
+      sym_total_classes(head).sym_le(tokens * head.ranks.world_size);
+  return has_short_chunks(plan) ||
+         (plan.needed[kOfWeight] && !TORCH_STATICALLY_KNOWN_TRUE(has_few_classes));
 }
 
 bool may_keep_matrix(const Plan& plan, const c10::SymInt& tokens) {
@@ -62,6 +94,14 @@ std::pair<Work, Guess> early_work(const Plan& plan, const c10::SymInt& tokens, b
   const bool is_frozen = plan.needed == Needs{true}, is_reduced = options.reduction != "none";
   const bool has_one_output = !plan.head.stats && plan.loss->has_one_value_a_token;
   const bool has_one_upstream = has_one_output && is_reduced;
+  // A sweep is worth its GEMM here. Few tokens make one chunk, which needs no sum either.
+  if (plan.loss->is_cross_entropy &&
+      (wants_low_memory(plan.head) && plan.needed[kOfWeight]
+           ? suits_sweep(plan, tokens) ||
+                 TORCH_STATICALLY_KNOWN_TRUE(tokens.sym_le(plan.chunk_tokens))
+           : has_short_chunks(plan) && suits_sweep(plan, tokens))) {
+    return {may_keep_matrix(plan, tokens) ? Work::kKeepMatrix : Work::kNothing, Guess::kNone};
+  }
   if (is_frozen && has_one_output) return {Work::kSumForLoss, Guess::kNone};
   if (is_frozen && plan.loss->is_cross_entropy && options.label_smoothing == 0)
     return {Work::kSumOverSoftmax, Guess::kNoEntropy};
@@ -82,17 +122,38 @@ Plan plan_call(const Head& head, const Needs& needed, const Occasion& occasion) 
       library_logits_dtype(head, problem.input, problem.linear_bias);
   if (head.has_own_gemm && suits_hopper_gemm(head)) {
     plan.backend = &kHopperGemm;
-    plan.exponentials =
-        problem.options.label_smoothing == 0 && !occasion.needs_logits && !needed[kOfScaling];
+    plan.exponentials = problem.options.label_smoothing == 0 && !occasion.needs_logits &&
+                        !occasion.has_summaries && !needed[kOfScaling];
     plan.matrix_dtype = plan.exponentials ? at::kBFloat16 : at::kFloat;
     plan.summary_dtype = at::kBFloat16;
   }
   const Tensor& weight = problem.linear_weight;
-  if (weight.sym_size(0).maybe_as_int() && weight.sym_size(1).maybe_as_int())
-    plan.chunk_tokens = largest_chunk(plan);
-  if (occasion.tokens && needed != Needs{})
-    std::tie(plan.work, plan.guess) = early_work(plan, *occasion.tokens, occasion.eager);
+  if (weight.sym_size(0).maybe_as_int() && weight.sym_size(1).maybe_as_int()) choose_sizes(plan);
+  if (occasion.work) {
+    plan.work = *occasion.work;
+  } else if (needed != Needs{}) {
+    std::tie(plan.work, plan.guess) = early_work(plan, occasion.tokens, occasion.eager);
+    if (!occasion.may_work_early) plan.work = Work::kNothing;
+  }
+
+  // Without summaries, a sweep only spares the library short chunks. Ranks must keep to the same.
+  const bool may_sweep = suits_sweep(plan, occasion.tokens), summarizes = plan.backend->summarizes;
+  const bool sweeps = may_sweep && plan.work == Work::kNothing &&
+                      (occasion.has_summaries ||
+                       (has_short_chunks(plan) && !summarizes && !plan.loss->spans_ranks));
+  if (sweeps) plan.schedule = &kSweepOverClasses;
+  plan.uses_summaries = plan.loss->spans_ranks || (occasion.has_summaries && sweeps);
+  // The statistics name each row's leader. Several picks need it to keep its small value, and the
+  // library's sweep because its logits may differ in a slab.
+  const bool may_sweep_later = may_sweep && (plan.work == Work::kNothing || head.stats ||
+                                             problem.options.reduction == "none");
+  plan.tracks_stats = head.stats || !plan.loss->has_one_value_a_token ||
+                      (may_sweep_later && !summarizes && needed != Needs{});
   return plan;
+}
+
+bool wants_low_memory(const Head& head) {
+  return head.problem.chunks.low_memory.value_or(settings::low_memory != 0);
 }
 
 std::pair<Tensor, Tensor> Plan::new_rows(const c10::SymInt& tokens) const {
@@ -118,14 +179,20 @@ bool may_use_own_gemm(const Head& head) {
          has_own_gemm(input.device());
 }
 
-// Of an eager forward that ignores no token. With `has_own_gemm`, it is as if the device had one.
+// Of the pass that takes the gradients, in an eager call that ignores no token. With
+// `has_own_gemm`, it is as if the device had one.
 std::string describe_plan(Needs needed, const Head& given) {
   constexpr const char* kWorkNames[] = {"nothing", "keep_matrix", "sum_for_loss", "sum_for_logprob",
                                         "sum_over_softmax"};
   Head head = given;
   head.has_own_gemm |= may_use_own_gemm(head);
   loss_of(head)->check();
-  const Plan plan = plan_call(head, needed, {head.problem.target.sym_numel()});
+  const c10::SymInt tokens = head.problem.target.sym_numel();
+  const Work work = plan_call(head, needed, {tokens}).work;
+  const Plan plan = plan_call(head, needed,
+                              {.tokens = tokens,
+                               .work = work,
+                               .has_summaries = work == Work::kNothing && needed != Needs{}});
   return c10::str(
       "loss=", plan.loss->name, " schedule=", plan.schedule->name, " gemm=", plan.backend->name,
       " matrix=", plan.exponentials ? "exponentials" : "logits", " dtype=", plan.matrix_dtype,

@@ -6,12 +6,13 @@
 
 namespace flashloss::head {
 
-// A back end makes the logits. Its Gemm fills a chunk's matrix and the logits of its picks.
+// A back end makes the logits. Its Gemm fills a chunk's matrix and, unless the chunk's summaries
+// are known, the logits of its picks.
 using Gemm = std::function<void(Chunk&)>;
 struct Backend {
   const char* name;
-  bool
-      summarizes;  // whether it fills in cross entropy's summaries too, and can do without a matrix
+  // Whether it fills in cross entropy's summaries too, and can do without a matrix.
+  bool summarizes;
   Gemm (*prepare)(const Plan& plan, const Linear& linear);
 };
 extern const Backend kLibraryGemm, kHopperGemm;
@@ -30,7 +31,10 @@ struct Schedule {
   const char* name;
   Sums (*run)(const Plan& plan, Pass pass);
 };
-extern const Schedule kChunksOfTokens;
+extern const Schedule kChunksOfTokens, kSweepOverClasses;
+
+// Fewer tokens leave the weight gradient's GEMM bound by reading and writing its float32 sum.
+inline constexpr int64_t kChunkTokens = 4096;
 
 // What a forward does to spare its backward the first GEMM.
 enum class Work : int64_t {
@@ -57,8 +61,12 @@ struct Plan {
   bool exponentials = false;  // whether the matrix holds those in place of the logits
   at::ScalarType matrix_dtype;
   at::ScalarType summary_dtype;  // the type of logits whose arithmetic the summaries have
+  bool tracks_stats = false;     // in the summaries, which a backward may need beyond the outputs
+  bool uses_summaries = false;   // whether a backward takes the forward's, though not its matrix
+  int64_t logit_bytes = 0;       // what a part holds for each
   int64_t chunk_tokens = 0;      // at most; 0 for a weight of symbolic size
-  Work work = Work::kNothing;    // unless the last backward has shown the guess to be wrong
+  int64_t slab_tokens = 0, slab_bytes = 0;  // at most, in a sweep
+  Work work = Work::kNothing;  // unless the last backward has shown the guess to be wrong
   Guess guess = Guess::kNone;
 
   // The matrix for that many tokens, and any shifts of its exponentials.
@@ -66,15 +74,19 @@ struct Plan {
 };
 
 struct Occasion {
-  std::optional<c10::SymInt>
-      tokens;  // the selected ones, for a forward that chooses its early work
-  bool eager = true;
-  bool needs_logits = false;  // for a gradient that exponentials cannot give
+  c10::SymInt tokens;        // the selected ones
+  std::optional<Work> work;  // unless the plan is to choose it
+  bool eager = true, may_work_early = true;
+  bool needs_logits = false;   // for a gradient that exponentials cannot give
+  bool has_summaries = false;  // in a backward that computes the logits again
 };
 
 // It adds no guard on a symbolic size. The back end depends on the head alone, so that a forward
 // and its backward see the same logits.
-Plan plan_call(const Head& head, const Needs& needed, const Occasion& occasion = {});
+Plan plan_call(const Head& head, const Needs& needed, const Occasion& occasion);
+
+// The call's own choice, or else the setting.
+bool wants_low_memory(const Head& head);
 
 // For Head::has_own_gemm, since beneath a tracer the tensors have no device.
 bool may_use_own_gemm(const Head& head);

@@ -15,18 +15,24 @@ class ShardedLoss : public CrossEntropyLoss {
                 *head_.ranks.total_classes);
   }
 
-  // The ranks' chunks must be alike, whatever their back ends.
-  int64_t class_bytes(int64_t) const override { return head_.problem.input.element_size(); }
+  // The ranks' chunks must be alike, so they allow for a float32 matrix if any back end needs one.
+  int64_t class_bytes(int64_t) const override {
+    const LinearProblem& problem = head_.problem;
+    const LossOptions& options = problem.options;
+    const at::ScalarType dtype = problem.input.scalar_type();
+    const bool needs_logits = options.label_smoothing != 0 || options.learned_scale.defined() ||
+                              options.learned_temperature.defined();
+    const bool is_wide = library_logits_dtype(head_, problem.input, problem.linear_bias) != dtype ||
+                         (dtype == at::kBFloat16 && needs_logits);
+    return c10::elementSize(dtype) + (is_wide ? sizeof(float) : 0);
+  }
 
   // Turns the chunk's summaries into those of its whole rows.
   void share(Chunk& chunk) override {
     summarize(chunk);
     const Ranks& ranks = head_.ranks;
-    Chunk parts = chunk;
-    parts.problem.input = absent_logits(head_, {chunk.tokens.count()}, chunk.plan.summary_dtype);
-    parts.shard.summaries =
-        gather_over_ranks(chunk.shard.summaries, ranks.world_size, ranks.group_name);
-    chunk.shard.summaries = summaries_of(parts);
+    chunk.shard.summaries = merge_summaries(
+        chunk, gather_over_ranks(chunk.shard.summaries, ranks.world_size, ranks.group_name));
   }
 };
 

@@ -117,8 +117,31 @@ Tensor finish_sum_over_softmax(const Chunk& all, const Sums& sums) {
   return at::addcmul_out(gradient, unpicked, picked, sizes).view(input.sizes());
 }
 
+void write_weight_gradient(const Tensor& to, const Tensor& matrix, const Tensor& hidden,
+                           const Tensor& factor) {
+  const at::ScalarType real = real_type(hidden);
+  if (!factor.defined() && (to.dtype() == hidden.dtype() || to.scalar_type() == real))
+    return multiply_into(to, matrix.t(), hidden, 0);
+  const int64_t step = classes_in_a_wide_piece(hidden.size(1));
+  for (int64_t first = 0; first < to.size(0); first += step) {
+    const Tensor piece = to.slice(0, first, first + step), wide = at::empty_like(piece, real);
+    multiply_into(wide, matrix.slice(1, first, first + step).t(), hidden, 0);
+    scale_into(piece, wide, factor);
+  }
+}
+
+void add_rows(const Tensor& sum, const Tensor& matrix) {
+  // The CPU would widen all of the matrix first.
+  const int64_t step = matrix.is_cpu() ? classes_in_a_wide_piece(matrix.size(0)) : sum.size(0);
+  for (int64_t first = 0; first < sum.size(0); first += step) {
+    sum.slice(0, first, first + step)
+        .add_(matrix.slice(1, first, first + step).sum(0, false, sum.scalar_type()));
+  }
+}
+
 // On CUDA it has a kernel of ours, since ATen's for mixed dtypes takes twice as long.
 Tensor scale_into(Tensor to, const Tensor& from, const Tensor& factor) {
+  if (!factor.defined()) return to.copy_(from);
   const bool by_row = factor.numel() != 1;
   const int64_t pitch = by_row ? to.stride(0) : 0;
   const auto is_aligned = [&](const Tensor& tensor) {

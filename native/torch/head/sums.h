@@ -42,8 +42,15 @@ Tensors finish_sums(const Plan& plan, const Sums& sums, const Tensor& upstream, 
 // the weight's rows at the picks.
 Tensor finish_sum_over_softmax(const Chunk& all, const Sums& sums);
 
-// to = from * factor, rounded once. `factor` is one value, or a column with one for each row of a
-// matrix. `to` may be `from`.
+// to = matrix.T @ hidden, times any `factor`, rounded once.
+void write_weight_gradient(const Tensor& to, const Tensor& matrix, const Tensor& hidden,
+                           const Tensor& factor);
+
+// Adds every row of `matrix` to `sum`, which may be wider.
+void add_rows(const Tensor& sum, const Tensor& matrix);
+
+// to = from * factor, rounded once. `factor` is undefined for 1, or one value, or a column with one
+// for each row of a matrix. `to` may be `from`.
 Tensor scale_into(Tensor to, const Tensor& from, const Tensor& factor);
 
 inline void clear(std::initializer_list<Tensor> tensors) {

@@ -34,7 +34,9 @@ std::tuple<Tensors, Tensors> forward_operator(int64_t early_work, Needs needed, 
   loss_of(head)->check();
   const Work work{early_work};
   const bool keeps = work == Work::kKeepMatrix;
-  auto [outputs, memory] = run_forward(plan_call(head, needed), work, select_tokens(head, !keeps));
+  const Tensor selection = select_tokens(head, !keeps);
+  const c10::SymInt tokens = (selection.defined() ? selection : head.problem.target).sym_numel();
+  auto [outputs, memory] = run_forward(plan_call(head, needed, {tokens, work}), work, selection);
   if (!keeps) memory.selection = Tensor();
   return {outputs, absent_as_empty(memory.to_list(), head.problem.input)};
 }

@@ -29,6 +29,10 @@ Tensor gather_picks(const Tensor& rows, const Tensor& index) {
   return rows.gather(-1, index.clamp(0, rows.size(-1) - 1)).to(real_type(rows));
 }
 
+Tensor order_of_picks(const Tensor& index) {
+  return index.argsort(/*stable=*/true, -1).contiguous();
+}
+
 RowUpstream upstream_of_picks(const Picks& picks) {
   return {.grad_lse = -at::where(picks.index >= 0, picks.upstream, 0).sum(-1)};
 }
@@ -56,10 +60,9 @@ void run_picks(const CrossEntropyProblem& problem, const Shard& shard, const Pic
   call.logprobs = write_address(request.logprobs);
   call.entries = write_address(request.entries);
   call.coefficients = write_address(request.coefficients);
-  // Sorted, the picks of one class are summed in a fixed order without a search.
-  const bool sums_picks = picks.upstream.defined() && !request.shifts.defined();
-  const Tensor order =
-      sums_picks ? picks.index.argsort(/*stable=*/true, -1).contiguous() : Tensor();
+  call.restores_leaders = request.restores_leaders;
+  const bool lacks_order = picks.upstream.defined() && !picks.order.defined();
+  const Tensor order = lacks_order ? order_of_picks(picks.index) : picks.order;
   call.order = static_cast<const int64_t*>(read_address(order));
   kernels::picks(problem.input.device(), call);
 }

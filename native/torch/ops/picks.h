@@ -11,6 +11,7 @@ struct Picks {
   at::Tensor index;     // (*samples, K), int64 and contiguous
   at::Tensor logits;    // of those classes, in the real type
   at::Tensor upstream;  // of their log-probabilities
+  at::Tensor order;     // from order_of_picks(), which several calls may share
 };
 
 // Raises unless `index` has the samples' shape, with or without a last dimension of picks.
@@ -24,6 +25,9 @@ at::Tensor target_for_picks(const at::Tensor& index);
 // The logits of the picks, from rows whose classes come last.
 at::Tensor gather_picks(const at::Tensor& rows, const at::Tensor& index);
 
+// Sorted, the picks of one class are summed in a fixed order without a search.
+at::Tensor order_of_picks(const at::Tensor& index);
+
 // What the picks' upstream gradients amount to for the rest of each row.
 RowUpstream upstream_of_picks(const Picks& picks);
 
@@ -34,6 +38,7 @@ struct PickRequest {
   bool zeroes_picks = false;
   at::Tensor row_factors, shifts, rescalings;  // for a `gradient` that holds exponentials
   at::Tensor logprobs, entries, coefficients;  // to be filled, in the real type
+  bool restores_leaders = false;               // in a `gradient` that still holds logits
 };
 
 // In these, shard.summaries has one summary for each row of problem.input.

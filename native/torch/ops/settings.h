@@ -21,6 +21,7 @@ inline Setting one_pass_gradient{"one_pass_gradient", 1};
 inline Setting check_targets{"check_targets", 0};
 inline Setting skip_ignored_tokens{"skip_ignored_tokens", 1};
 inline Setting max_saved_bytes{"max_saved_bytes", -1};  // negative if the head is to choose
+inline Setting low_memory{"low_memory", 0};
 // For the tests, which need guesses on small tensors.
 inline Setting one_pass_min_bytes{"one_pass_min_bytes", kOnePassMinBytes};
 // For the tests and the sweep: the override serves log_softmax even where stock is as fast.

@@ -80,6 +80,7 @@ def linear_cross_entropy(
     chunk_size: int | None = None,
     logits_dtype: torch.dtype | None = None,
     max_saved_bytes: int | None = None,
+    low_memory: bool | None = None,
     weight: Tensor | None = None,
     ignore_index: int | None = -100,
     reduction: str = "mean",
@@ -106,6 +107,8 @@ def linear_cross_entropy(
             to 16 bits, and with the input's dtype they always are, as `F.linear` rounds them.
         max_saved_bytes: The most logits to keep for the backward, which saves it a GEMM. None asks
             the setting of that name.
+        low_memory: Holds no float32 copy of the weight's gradient and fewer logits at once, for
+            one more GEMM. None asks the setting of that name.
     """
     require_tensors(input=input, linear_weight=linear_weight, target=target)
     try:
@@ -118,6 +121,7 @@ def linear_cross_entropy(
             chunk_size=chunk_size,
             logits_dtype=logits_dtype,
             max_saved_bytes=max_saved_bytes,
+            low_memory=low_memory,
             weight=weight,
             **constants(label_smoothing=label_smoothing, z_loss=z_loss),
             **sample_options(input, ignore_index, reduction, sample_weight, normalizer),

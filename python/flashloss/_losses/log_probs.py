@@ -46,6 +46,7 @@ def linear_log_probs(
     chunk_size: int | None = None,
     logits_dtype: torch.dtype | None = None,
     max_saved_bytes: int | None = None,
+    low_memory: bool | None = None,
     logit_scale: Tensor | float = 1.0,
     softcap: float | None = None,
     temperature: Tensor | float = 1.0,
@@ -65,6 +66,7 @@ def linear_log_probs(
             chunk_size=chunk_size,
             logits_dtype=logits_dtype,
             max_saved_bytes=max_saved_bytes,
+            low_memory=low_memory,
             **scaling_options(input, logit_scale, softcap, temperature),
         )
     except Exception:

@@ -49,6 +49,7 @@ def configure(
     compiled_code: bool | None = None,
     fuse_heads: bool | None = None,
     max_saved_bytes: int | None = None,
+    low_memory: bool | None = None,
 ) -> AbstractContextManager[object]:
     """Changes the settings that are not None, at once and for the whole process.
 
@@ -66,6 +67,8 @@ def configure(
         fuse_heads: The transformers switch fuses the heads that gain by it. On by default.
         max_saved_bytes: How much a head may keep for its backward, to save it a GEMM. Until this
             is set, the head chooses, and `settings` shows None.
+        low_memory: Every head works as if it had been given `low_memory=True`, unless its call
+            says otherwise. Off by default.
     """
     changes = {name: value for name, value in locals().items() if value is not None}
     for name, value in changes.items():

@@ -36,6 +36,7 @@ def linear_cross_entropy(
     normalizer: Tensor | float | None = None,
     logits_dtype: torch.dtype | None = None,
     max_saved_bytes: int | None = None,
+    low_memory: bool | None = None,
     return_stats: bool = False,
 ) -> Tensor | CrossEntropyStats:
     """`flashloss.linear_cross_entropy` of a weight whose rows are split between ranks.
@@ -105,6 +106,7 @@ def linear_cross_entropy(
             **options,
             logits_dtype=logits_dtype,
             max_saved_bytes=max_saved_bytes,
+            low_memory=low_memory,
             first_class=start,
             total_classes=total_classes,
             rank=rank,

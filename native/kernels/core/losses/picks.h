@@ -27,6 +27,9 @@ struct PicksCall : CrossEntropyCall {
   void* entries = nullptr;
   void* coefficients = nullptr;
   bool zeroes_picks = false;  // in `written`
+  // If set, `written` holds logits, and the call does nothing but give each row's leader the logit
+  // that its summary names, if that names one.
+  bool restores_leaders = false;
 
   // If given, `written` holds exponentials, and stands for the gradient once each row is multiplied
   // by its factor.
@@ -52,10 +55,13 @@ class Pick {
         place_(place_at(turn)),
         target_(call, row_),
         summary_(static_cast<const RowSummary<Real>*>(call.known_summaries)[row_]),
-        column_(call.index && target_.label.kept ? call.index[place_] : target_.column) {}
+        class_(!target_.label.kept ? -1
+               : call.index        ? call.index[place_]
+                                   : target_.label.value) {}
 
   FLASHLOSS_INLINE void run() const {
-    const bool is_valid = uint64_t(column_) < uint64_t(call_.classes);
+    if (call_.restores_leaders) return restore_leader();
+    const bool is_valid = is_here(class_);
     if (call_.logprobs) {
       store(call_.logprobs, place_,
             is_valid ? call_.gain.as<Real>() * gap() - std::log1p(excess()) : 0);
@@ -74,22 +80,38 @@ class Pick {
     if (call_.shifts) return;
 
     const bool repeats =
-        call_.order && turn_ > first_ && call_.index[place_at(turn_ - 1)] == column_;
+        call_.order && turn_ > first_ && call_.index[place_at(turn_ - 1)] == class_;
     const bool has_entry = is_valid && !repeats;
     Real entry = 0;
     if (has_entry && !call_.zeroes_picks) entry = call_.index ? from_upstream() : terms.at_target;
     store(call_.entries, place_, entry);
     if (call_.written && has_entry) {
       if (call_.row_factors && entry != 0) entry = Real(entry / call_.row_factors[row_]);
-      const Rows& rows = call_.written;
-      Values{rows.data, rows.dtype}.store(
-          rows.offset(call_.samples, row_) + column_ * rows.class_stride, entry);
+      write(class_, entry);
     }
   }
 
  private:
   // How many powers of two a row may lie from an even split before it is worth a pass.
   static constexpr int kLargestImbalance = 24;
+
+  // Whether a class lies in this shard.
+  FLASHLOSS_INLINE bool is_here(int64_t index) const {
+    return index >= call_.first_class && index - call_.first_class < call_.classes;
+  }
+
+  FLASHLOSS_INLINE void write(int64_t index, Real value) const {
+    const Rows& rows = call_.written;
+    Values{rows.data, rows.dtype}.store(
+        rows.offset(call_.samples, row_) + (index - call_.first_class) * rows.class_stride, value);
+  }
+
+  FLASHLOSS_INLINE void restore_leader() const {
+    const Leader<Real> leader = summary_.leader;
+    const Real slope = call_.slope.as<Real>();
+    if (class_ >= 0 && slope != 0 && is_here(leader.index))
+      write(leader.index, slope > 0 ? leader.value : -leader.value);
+  }
 
   // The picks of one class have consecutive turns.
   FLASHLOSS_INLINE int64_t place_at(int64_t turn) const {
@@ -108,7 +130,7 @@ class Pick {
   FLASHLOSS_INLINE Real excess() const {
     return (summary_.sums.maxima - 1) + summary_.sums.below_max;
   }
-  FLASHLOSS_INLINE bool leads() const { return column_ == summary_.leader.index; }
+  FLASHLOSS_INLINE bool leads() const { return class_ == summary_.leader.index; }
 
   FLASHLOSS_INLINE Transformed<M, false, 1> transformed() const {
     return {call_, {static_cast<const Real*>(call_.picked_logits)[place_]}};
@@ -125,7 +147,7 @@ class Pick {
   FLASHLOSS_INLINE Real from_upstream() const {
     const int64_t end = first_ + call_.picks;
     Real own = 0;
-    for (int64_t turn = turn_; turn < end && call_.index[place_at(turn)] == column_; ++turn) {
+    for (int64_t turn = turn_; turn < end && call_.index[place_at(turn)] == class_; ++turn) {
       own += upstream_at(place_at(turn));
     }
     const Real top = 1 / (1 + excess()), p = Exact::exp2(gap() * call_.rate.as<Real>()) * top;
@@ -134,7 +156,7 @@ class Pick {
     Real others = 0;
     for (int64_t place = first_; place < end; ++place) {
       const Real upstream = upstream_at(place);
-      others += call_.index[place] < 0 || call_.index[place] == column_ ? 0 : upstream;
+      others += call_.index[place] < 0 || call_.index[place] == class_ ? 0 : upstream;
     }
     return chain() * slope * (own * (excess() * top) - others * p);
   }
@@ -173,7 +195,7 @@ class Pick {
   const int64_t row_, first_, turn_, place_;
   const RowTarget target_;
   const RowSummary<Real> summary_;
-  const int64_t column_;
+  const int64_t class_;  // of the whole vocabulary
 };
 
 }  // namespace flashloss::core
