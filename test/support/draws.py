@@ -367,6 +367,7 @@ class Draw:
     def check_linear_distillation_loss(self):
         input, linear_weight, target = self.head()
         self.options.pop("max_saved_bytes", None)
+        self.options.pop("low_memory", None)
         classes, hidden = len(linear_weight), self.pick("teacher hidden", (1, 8, 23))
         *teacher, _ = head(tuple(target.shape), classes, self.dtype, self.device, hidden)
         self.distillation_options(input.new_empty(()).expand(*target.shape, classes), -1)
