@@ -24,43 +24,55 @@ int64_t tokens_in_a_chunk(const Plan& plan, const Pass& pass, int64_t tokens) {
                   std::max<int64_t>(divide_up(tokens, chunks * kWholeTiles), 1) * kWholeTiles);
 }
 
-// The other two GEMMs. A row's factor moves out of each, into its small operand or its small
-// result.
-void add_gradients(const Chunk& chunk, const Tensor& weight, const ChunkGradient& gradient,
+// The loss's gradient, and the other two GEMMs. A row's factor moves out of each, into its small
+// operand or its small result. So does its offset, for which `weight_total` is the sum of the rows.
+void add_gradients(Chunk& chunk, const Tensor& weight, const Tensor& weight_total,
                    const Sums& sums) {
-  const auto& [matrix, row_factors, scaling_gradients] = gradient;
+  const Plan& plan = chunk.plan;
   const TokenRange& tokens = chunk.tokens;
   const Tensor& hidden = chunk.hidden;
+  const int64_t count = tokens.count();
   // An odd vocabulary's sum is made in two parts, and should be rounded once.
   const bool sums_in_place =
       sums.input.defined() && tokens.is_in_place() && weight.size(0) % kFastSizeStep == 0;
   const Tensor own_rows = sums_in_place ? tokens.rows(sums.input) : Tensor();
 
-  if (sums.weight.defined() || sums.final_weight.defined()) {
+  Tensor operand = hidden;
+  if (plan.needed[kOfWeight] && plan.has_exponentials()) {
     // The input's gradient comes later, so its memory is free for now.
-    const Tensor scaled =
-        !row_factors.defined()
-            ? hidden
-            : scale_into(sums_in_place ? own_rows : hidden.new_empty(hidden.sizes()), hidden,
-                         row_factors);
+    operand = sums_in_place && !plan.smooths_apart()
+                  ? own_rows
+                  : hidden.new_empty({count + plan.smooths_apart(), hidden.size(1)});
+    chunk.scaled_hidden = operand.narrow(0, 0, count);
+  }
+  chunk.room_for_row_factors = tokens.view_or_nothing(sums.token_factors);
+  const auto [matrix, offsets, factors, scaling_gradients] = plan.loss->differentiate(chunk);
+
+  if (plan.needed[kOfWeight]) {
+    // The offsets give every class the same, as one more token would whose row is all ones.
+    const Tensor rows = matrix.as_strided({operand.size(0), matrix.size(1)}, matrix.strides());
+    if (offsets.defined()) {
+      rows[count].fill_(1);
+      multiply_into(operand.narrow(0, count, 1), offsets.t(), chunk.scaled_hidden, 1);
+    }
     if (sums.weight.defined()) {
-      multiply_into(sums.weight, matrix.t(), scaled, 0, tokens.first() > 0);
+      multiply_into(sums.weight, rows.t(), operand, 0, tokens.first() > 0);
     } else {
-      write_weight_gradient(sums.final_weight, matrix, scaled, sums.factor);
+      write_weight_gradient(sums.final_weight, rows, operand, sums.factor);
     }
   }
-  if (sums.bias.defined() && row_factors.defined()) {
-    multiply_into(sums.bias.unsqueeze(0), row_factors.to(matrix.scalar_type()).t(), matrix, 1,
-                  true);
+  if (sums.bias.defined() && factors.defined()) {
+    multiply_into(sums.bias.unsqueeze(0), factors.to(matrix.scalar_type()).t(), matrix, 1, true);
+    if (offsets.defined()) sums.bias.add_((offsets * factors).sum());
   } else if (sums.bias.defined()) {
     add_rows(sums.bias, matrix);
   }
   if (sums.input.defined()) {
-    const Tensor rows =
-        sums_in_place ? own_rows : hidden.new_empty(hidden.sizes(), real_type(hidden));
-    multiply_into(rows, matrix, weight, kInnerDim);
+    Tensor rows = sums_in_place ? own_rows : hidden.new_empty(hidden.sizes(), real_type(hidden));
+    if (offsets.defined()) at::mul_out(rows, offsets, weight_total);
+    multiply_into(rows, matrix, weight, kInnerDim, offsets.defined());
     if (!sums_in_place) tokens.put(sums.input, rows);
-    if (row_factors.defined()) tokens.put(sums.token_factors, row_factors);
+    if (factors.defined()) tokens.put(sums.token_factors, factors);
   }
   if (scaling_gradients.defined()) sums.scaling.add_(scaling_gradients);
 }
@@ -78,6 +90,9 @@ Sums run_chunks(const Plan& plan, Pass pass) {
     sums = new_sums(plan, pass.is_final, pass.is_final && all.count() <= size);
     start_sums(plan, all, sums, *pass.upstream);
   }
+  const Tensor weight_total = sums.input.defined() && plan.smooths_apart()
+                                  ? linear.weight.sum(0, false, at::kFloat)
+                                  : Tensor();
   const bool works_in_kept = memory.matrix.defined() && (!pass.knows_matrix || pass.may_overwrite);
   Tensor matrix, shifts;
   if (!works_in_kept && (pass.upstream || !plan.backend->summarizes))
@@ -105,8 +120,7 @@ Sums run_chunks(const Plan& plan, Pass pass) {
     if (!pass.knows_matrix) gemm(chunk);
     if (!pass.knows_summaries) plan.loss->share(chunk);
     if (pass.upstream) {
-      chunk.room_for_row_factors = tokens.view_or_nothing(sums.token_factors);
-      add_gradients(chunk, linear.weight, plan.loss->differentiate(chunk), sums);
+      add_gradients(chunk, linear.weight, weight_total, sums);
     } else {
       plan.loss->summarize(chunk);
     }

@@ -33,31 +33,35 @@ class CrossEntropyLoss : public Loss {
     if (!chunk.shard.summaries.defined()) chunk.shard.summaries = summaries_of(chunk);
   }
 
-  ChunkGradient differentiate(Chunk& chunk) override {
-    if (chunk.plan.exponentials) return from_exponentials(chunk);
-    const Tensor& logits = chunk.problem.input;
-    const bool is_summarized = chunk.shard.summaries.defined();
-    const CrossEntropyResult result =
-        run_cross_entropy(chunk.problem,
-                          {.stats = chunk.plan.tracks_stats && !is_summarized,
-                           .summaries = !is_summarized,
-                           .gradient = true,
-                           .scaling_gradients = chunk.plan.needed[kOfScaling],
-                           .gradient_buffer = logits,
-                           .upstream = chunk.upstream,
-                           .needs_quick_tanh = chunk.plan.backend->summarizes,  // like the epilogue
-                           .targets_checked = true,
-                           .first_row = chunk.tokens.first()},
-                          chunk.shard);
-    if (!is_summarized) chunk.shard.summaries = result.summaries;
-    if (chunk.picks.index.defined() || chunk.zeroes_picks) {
-      run_picks(chunk.problem, chunk.shard, chunk.picks,
-                {chunk.upstream, logits, chunk.zeroes_picks});
+  Chunk chunk_of(const Plan& plan, const TokenRange& tokens) const override {
+    Chunk chunk = Loss::chunk_of(plan, tokens);
+    // A scale of 0 would erase the logits from the summaries. This one changes no float32 softmax.
+    Tensor& scale = chunk.problem.options.learned_scale;
+    if (plan.scales_by_summaries && scale.defined()) {
+      if (!scale_.defined()) scale_ = scale.to(at::kDouble).masked_fill(scale == 0, 0x1p-110);
+      scale = scale_;
     }
-    const at::ScalarType dtype = chunk.hidden.scalar_type();
-    return {logits.scalar_type() == dtype ? logits : new_matrix_like(logits, dtype).copy_(logits),
-            {},
-            result.scaling_gradients};
+    return chunk;
+  }
+
+  ChunkGradient differentiate(Chunk& chunk) override {
+    const Plan& plan = chunk.plan;
+    ChunkGradient gradient{chunk.problem.input};
+    if (plan.contents == Contents::kLogits) {
+      gradient = from_logits(chunk);
+    } else if (plan.contents == Contents::kExponentials) {
+      gradient = from_exponentials(chunk);
+    } else {
+      write_picks(chunk);
+    }
+    // The summaries are those of whole rows, so only a sweep's first slab counts them.
+    if (plan.needed[kOfScaling] && plan.scales_by_summaries && chunk.first_class == 0) {
+      const Tensor shares = chunk.hidden.new_empty({chunk.tokens.count(), 2}, at::kDouble);
+      run_picks(chunk.problem, chunk.shard, {},
+                {.upstream = chunk.upstream, .scaling_shares = shares});
+      gradient.scaling_gradients = shares.sum(0);
+    }
+    return gradient;
   }
 
   Tensors outputs(const Plan& plan, const Memory& memory) const override {
@@ -87,20 +91,48 @@ class CrossEntropyLoss : public Loss {
   }
 
  private:
-  // Apart from its picks, a row's gradient is one factor times its exponentials.
+  static void write_picks(const Chunk& chunk) {
+    run_picks(chunk.problem, chunk.shard, chunk.picks,
+              {chunk.upstream, chunk.problem.input, chunk.zeroes_picks});
+  }
+
+  static ChunkGradient from_logits(Chunk& chunk) {
+    const Plan& plan = chunk.plan;
+    const Tensor& logits = chunk.problem.input;
+    const bool is_summarized = chunk.shard.summaries.defined();
+    const CrossEntropyResult result = run_cross_entropy(
+        chunk.problem,
+        {.stats = plan.tracks_stats && !is_summarized,
+         .summaries = !is_summarized,
+         .gradient = true,
+         .scaling_gradients = plan.needed[kOfScaling] && !plan.scales_by_summaries,
+         .gradient_buffer = logits,
+         .upstream = chunk.upstream,
+         .needs_quick_tanh = plan.backend->summarizes,  // like the epilogue
+         .targets_checked = true,
+         .first_row = chunk.tokens.first()},
+        chunk.shard);
+    if (!is_summarized) chunk.shard.summaries = result.summaries;
+    if (chunk.picks.index.defined() || chunk.zeroes_picks) write_picks(chunk);
+    const at::ScalarType dtype = chunk.hidden.scalar_type();
+    return {.matrix = logits.scalar_type() == dtype ? logits
+                                                    : new_matrix_like(logits, dtype).copy_(logits),
+            .scaling_gradients = result.scaling_gradients};
+  }
+
+  // Apart from its picks and smoothing, a row's gradient is one factor times its exponentials.
   static ChunkGradient from_exponentials(const Chunk& chunk) {
     const Tensor &matrix = chunk.problem.input, &room = chunk.room_for_row_factors;
     const Tensor factors = room.defined() ? room : chunk.shifts.new_empty({matrix.size(0), 1});
-    const Tensor rescalings = at::empty_like(factors);
+    const Tensor offsets =
+        chunk.plan.smooths_apart() ? matrix.new_empty(factors.sizes()) : Tensor();
     run_picks(chunk.problem, chunk.shard, chunk.picks,
-              {chunk.upstream, matrix, chunk.zeroes_picks, factors, chunk.shifts, rescalings});
-    // Nearly every row is multiplied by 1, and is not touched. The others have an extreme upstream
-    // value or weight, or a target some 20 nats below their best class.
-    scale_into(matrix, matrix, rescalings);
-    run_picks(chunk.problem, chunk.shard, chunk.picks,
-              {chunk.upstream, matrix, chunk.zeroes_picks, factors});
-    return {matrix, factors};
+              {chunk.upstream, matrix, chunk.zeroes_picks, chunk.shifts, factors, offsets,
+               with_aligned_rows(chunk.hidden), chunk.scaled_hidden});
+    return {matrix, offsets, factors};
   }
+
+  mutable Tensor scale_;
 };
 
 }  // namespace flashloss::head

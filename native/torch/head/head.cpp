@@ -88,7 +88,8 @@ Tensors run_backward(const Head& head, Backward backward) {
   const bool through_entropy = backward.upstream.grad_entropy.defined();
   const bool has_exponentials = memory.shifts.defined();
   const bool uses_matrix =
-      backward.done == Work::kKeepMatrix && !(through_entropy && has_exponentials);
+      backward.done == Work::kKeepMatrix &&
+      (!through_entropy || !has_exponentials || may_correct_exponentials(head));
   // After a wrong guess this does just what a right one would have done, so the bits are the same.
   const bool runs_pass = !is_sum(serving) || backward.done != serving;
   if (runs_pass && !uses_matrix) {

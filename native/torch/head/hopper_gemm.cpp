@@ -12,13 +12,6 @@ namespace {
 
 using Output = core::LogitsGemmCall::Output;
 
-// With rows that the copy engine can read.
-Tensor aligned(const Tensor& matrix) {
-  const bool is_aligned = matrix.stride(1) == 1 && matrix.stride(0) >= matrix.size(1) &&
-                          starts_on_packs(matrix, matrix.stride(0));
-  return is_aligned ? matrix : at::empty(matrix.sizes(), matrix.options()).copy_(matrix);
-}
-
 Tensor padded(const Tensor& by_class) {
   if (!by_class.defined()) return by_class;
   return at::constant_pad_nd(by_class.to(at::kFloat), {0, core::LogitsGemmCall::kPadding});
@@ -36,10 +29,18 @@ Tensor soft_targets_of(const Head& head) {
              : shares;
 }
 
+// The RowGradient of each token.
+Tensor terms_of(const Chunk& chunk) {
+  constexpr int64_t kWords = sizeof(core::RowGradient<float>) / sizeof(float);
+  const Tensor terms = chunk.hidden.new_empty({chunk.tokens.count(), kWords}, at::kFloat);
+  run_picks(chunk.problem, chunk.shard, {}, {.upstream = chunk.upstream, .terms = terms});
+  return terms;
+}
+
 Gemm prepare_hopper_gemm(const Plan& plan, const Linear& linear) {
-  return [&plan, whole = aligned(linear.weight), bias = padded(linear.bias),
+  return [&plan, whole = with_aligned_rows(linear.weight), bias = padded(linear.bias),
           soft_targets = padded(soft_targets_of(plan.head))](Chunk& chunk) {
-    const Tensor hidden = aligned(chunk.hidden);
+    const Tensor hidden = with_aligned_rows(chunk.hidden);
     const Tensor weight = whole.narrow(0, chunk.first_class, chunk.classes);
     const auto by_class = [&](const Tensor& values) {
       return values.defined() ? values.const_data_ptr<float>() + chunk.first_class : nullptr;
@@ -47,6 +48,7 @@ Gemm prepare_hopper_gemm(const Plan& plan, const Linear& linear) {
     RECORD_FUNCTION("flashloss::logits_gemm", std::vector<c10::IValue>({hidden, weight.t()}));
     const Tensor &matrix = chunk.problem.input, &room = chunk.room_for_summaries;
     const Tensor summaries = room.defined() ? room : new_summaries(hidden.size(0), hidden);
+    const Tensor terms = plan.contents == Contents::kGradient ? terms_of(chunk) : Tensor();
     const bool is_summarized = chunk.shard.summaries.defined();
     const Tensor index = is_summarized ? Tensor() : chunk.picks.index;
     if (!is_summarized) chunk.shard.summaries = summaries;
@@ -68,13 +70,17 @@ Gemm prepare_hopper_gemm(const Plan& plan, const Linear& linear) {
         .first_class = chunk.shard.first_class,
         .scaling_options = bind_scaling(binding, chunk.problem.options),
         .tracks_stats = chunk.plan.tracks_stats,
-        .output = !matrix.defined()   ? Output::kNothing
-                  : plan.exponentials ? Output::kExponentials
-                                      : Output::kLogits,
+        .finds_leaders = plan.tracks_stats && !plan.scales_by_summaries,
+        .output = !matrix.defined()         ? Output::kNothing
+                  : terms.defined()         ? Output::kGradient
+                  : plan.has_exponentials() ? Output::kExponentials
+                                            : Output::kLogits,
         .matrix = write_address(matrix),
         .matrix_pitch = matrix.defined() ? matrix.stride(0) : 0,
         .shifts = static_cast<double*>(write_address(chunk.shifts)),
         .summaries = write_address(summaries),
+        .terms = static_cast<const core::RowGradient<float>*>(read_address(terms)),
+        .through_entropy = chunk.upstream.grad_entropy.defined(),
         .picks = index.defined() ? int(index.size(1)) : 0,
         .index = static_cast<const int64_t*>(read_address(index)),
         .picked_logits = static_cast<float*>(write_address(chunk.picks.logits))};

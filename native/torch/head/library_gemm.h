@@ -52,6 +52,13 @@ struct Linear {
   void apply(const Tensor& hidden, Tensor logits) const;
 };
 
+// The matrix, or else a copy, with rows that start on packs if they are whole packs.
+inline Tensor with_aligned_rows(const Tensor& matrix) {
+  const bool is_aligned = matrix.stride(1) == 1 && matrix.stride(0) >= matrix.size(1) &&
+                          starts_on_packs(matrix, matrix.stride(0));
+  return is_aligned ? matrix : at::empty(matrix.sizes(), matrix.options()).copy_(matrix);
+}
+
 // A matrix whose rows start as the GEMMs like them.
 Tensor new_matrix(const c10::SymInt& tokens, const c10::SymInt& classes,
                   const at::TensorOptions& options);

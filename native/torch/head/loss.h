@@ -29,6 +29,7 @@ struct Chunk {
   int64_t first_class, classes;  // among the rows of this rank's weight
   Tensor hidden, shifts;
   Tensor room_for_summaries, room_for_row_factors;  // which spare a copy, if given
+  Tensor scaled_hidden;  // if given, receives the hidden states times any row factors
   RowUpstream upstream;
   bool zeroes_picks = false;
 
@@ -41,9 +42,10 @@ struct Chunk {
   }
 };
 
-// The logits' gradient is `matrix`, in the hidden states' dtype, times any `row_factors`.
+// The logits' gradient is `matrix`, in the hidden states' dtype, plus any `row_offsets`, times any
+// `row_factors`. Those two are columns.
 struct ChunkGradient {
-  Tensor matrix, row_factors, scaling_gradients;
+  Tensor matrix, row_offsets, row_factors, scaling_gradients;
 };
 
 class Loss {

@@ -32,7 +32,7 @@ class PicksLoss : public CrossEntropyLoss {
   }
 
   Chunk chunk_of(const Plan& plan, const TokenRange& tokens) const override {
-    Chunk chunk = Loss::chunk_of(plan, tokens);
+    Chunk chunk = CrossEntropyLoss::chunk_of(plan, tokens);
     chunk.picks.index = tokens.rows(as_rows(head_, head_.index)).contiguous();
     return chunk;
   }

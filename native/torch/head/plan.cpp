@@ -13,6 +13,12 @@ constexpr int64_t kSlabBytes = 384 << 20, kLowMemoryBytes = 256 << 20;
 // A sweep takes the tokens of this many chunks together, so that its slabs do not get narrow.
 constexpr int64_t kChunksInASlab = 8;
 
+// Whether exponentials can give the gradient of a call's smoothing, if it has any.
+bool smooths_exponentials(const Head& head) {
+  return head.problem.options.label_smoothing == 0 ||
+         (may_correct_exponentials(head) && !head.problem.weight.defined());
+}
+
 bool suits_hopper_gemm(const Head& head) {
   const LinearProblem& problem = head.problem;
   const LossOptions& options = problem.options;
@@ -27,10 +33,25 @@ bool suits_hopper_gemm(const Head& head) {
        float(*options.softcap * (1 / options.temperature)) > core::kQuickTanhMaxGain)) {
     return false;
   }
-  // Smoothing's gradient needs a pass over the logits, which is faster over rounded ones.
+  // Other smoothing needs a pass over the logits, which is faster over rounded ones.
   const bool wants_only_speed =
       !problem.chunks.logits_dtype && !head.stats && options.reduction != "none";
-  return options.label_smoothing == 0 || !wants_only_speed;
+  return smooths_exponentials(head) || !wants_only_speed;
+}
+
+void choose_contents(Plan& plan, const Occasion& occasion) {
+  const Head& head = plan.head;
+  const LossOptions& options = head.problem.options;
+  // A rank's summaries are those of the whole rows, and its gradient has to be its own share.
+  plan.scales_by_summaries =
+      (options.learned_scale.defined() || options.learned_temperature.defined()) &&
+      plan.loss->learns_scaling && !options.softcap && !head.stats && !plan.loss->spans_ranks;
+  if (plan.needed[kOfScaling] && !plan.scales_by_summaries) return;
+  if (occasion.has_summaries) {
+    plan.contents = Contents::kGradient;
+  } else if (smooths_exponentials(head) && !occasion.needs_logits) {
+    plan.contents = Contents::kExponentials;
+  }
 }
 
 // The same on every rank.
@@ -122,9 +143,8 @@ Plan plan_call(const Head& head, const Needs& needed, const Occasion& occasion) 
       library_logits_dtype(head, problem.input, problem.linear_bias);
   if (head.has_own_gemm && suits_hopper_gemm(head)) {
     plan.backend = &kHopperGemm;
-    plan.exponentials = problem.options.label_smoothing == 0 && !occasion.needs_logits &&
-                        !occasion.has_summaries && !needed[kOfScaling];
-    plan.matrix_dtype = plan.exponentials ? at::kBFloat16 : at::kFloat;
+    choose_contents(plan, occasion);
+    plan.matrix_dtype = plan.contents == Contents::kLogits ? at::kFloat : at::kBFloat16;
     plan.summary_dtype = at::kBFloat16;
   }
   const Tensor& weight = problem.linear_weight;
@@ -142,14 +162,24 @@ Plan plan_call(const Head& head, const Needs& needed, const Occasion& occasion) 
                       (occasion.has_summaries ||
                        (has_short_chunks(plan) && !summarizes && !plan.loss->spans_ranks));
   if (sweeps) plan.schedule = &kSweepOverClasses;
-  plan.uses_summaries = plan.loss->spans_ranks || (occasion.has_summaries && sweeps);
+  plan.uses_summaries =
+      plan.loss->spans_ranks || (occasion.has_summaries && (sweeps || summarizes));
   // The statistics name each row's leader. Several picks need it to keep its small value, and the
   // library's sweep because its logits may differ in a slab.
   const bool may_sweep_later = may_sweep && (plan.work == Work::kNothing || head.stats ||
                                              problem.options.reduction == "none");
-  plan.tracks_stats = head.stats || !plan.loss->has_one_value_a_token ||
+  plan.tracks_stats = head.stats || !plan.loss->has_one_value_a_token || plan.scales_by_summaries ||
                       (may_sweep_later && !summarizes && needed != Needs{});
   return plan;
+}
+
+// The correction errs by about as much as rounding the logits would, so the call must allow that.
+// With few classes, a pass over the logits takes no longer.
+bool may_correct_exponentials(const Head& head) {
+  constexpr int64_t kManyClasses = 8192;
+  const LinearProblem& problem = head.problem;
+  return !problem.chunks.logits_dtype && !problem.options.softcap &&
+         TORCH_STATICALLY_KNOWN_TRUE(sym_total_classes(head).sym_ge(kManyClasses));
 }
 
 bool wants_low_memory(const Head& head) {
@@ -158,8 +188,9 @@ bool wants_low_memory(const Head& head) {
 
 std::pair<Tensor, Tensor> Plan::new_rows(const c10::SymInt& tokens) const {
   const at::TensorOptions options = head.problem.input.options();
-  return {new_matrix(tokens, head.problem.linear_weight.sym_size(0), options.dtype(matrix_dtype)),
-          exponentials ? at::empty_symint({tokens}, options.dtype(at::kDouble)) : Tensor()};
+  return {new_matrix(tokens + int(smooths_apart()), head.problem.linear_weight.sym_size(0),
+                     options.dtype(matrix_dtype)),
+          has_exponentials() ? at::empty_symint({tokens}, options.dtype(at::kDouble)) : Tensor()};
 }
 
 bool has_own_gemm(c10::Device device) {
@@ -184,6 +215,7 @@ bool may_use_own_gemm(const Head& head) {
 std::string describe_plan(Needs needed, const Head& given) {
   constexpr const char* kWorkNames[] = {"nothing", "keep_matrix", "sum_for_loss", "sum_for_logprob",
                                         "sum_over_softmax"};
+  constexpr const char* kContentNames[] = {"logits", "exponentials", "gradient"};
   Head head = given;
   head.has_own_gemm |= may_use_own_gemm(head);
   loss_of(head)->check();
@@ -193,10 +225,10 @@ std::string describe_plan(Needs needed, const Head& given) {
                               {.tokens = tokens,
                                .work = work,
                                .has_summaries = work == Work::kNothing && needed != Needs{}});
-  return c10::str(
-      "loss=", plan.loss->name, " schedule=", plan.schedule->name, " gemm=", plan.backend->name,
-      " matrix=", plan.exponentials ? "exponentials" : "logits", " dtype=", plan.matrix_dtype,
-      " chunk=", plan.chunk_tokens, " work=", kWorkNames[int(plan.work)]);
+  return c10::str("loss=", plan.loss->name, " schedule=", plan.schedule->name,
+                  " gemm=", plan.backend->name, " matrix=", kContentNames[int(plan.contents)],
+                  " dtype=", plan.matrix_dtype, " chunk=", plan.chunk_tokens,
+                  " work=", kWorkNames[int(plan.work)]);
 }
 
 }  // namespace flashloss::head

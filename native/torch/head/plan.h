@@ -52,13 +52,17 @@ enum class Guess : int64_t {
   kNoEntropy,
 };
 
+// What a back end leaves in the matrix. The gradient still lacks the picks' entries.
+enum class Contents { kLogits, kExponentials, kGradient };
+
 struct Plan {
   const Head& head;
   Needs needed;
   std::unique_ptr<Loss> loss;
   const Schedule* schedule = &kChunksOfTokens;
   const Backend* backend = &kLibraryGemm;
-  bool exponentials = false;  // whether the matrix holds those in place of the logits
+  Contents contents = Contents::kLogits;
+  bool scales_by_summaries = false;  // whether they give a learned scale's gradient
   at::ScalarType matrix_dtype;
   at::ScalarType summary_dtype;  // the type of logits whose arithmetic the summaries have
   bool tracks_stats = false;     // in the summaries, which a backward may need beyond the outputs
@@ -69,7 +73,14 @@ struct Plan {
   Work work = Work::kNothing;  // unless the last backward has shown the guess to be wrong
   Guess guess = Guess::kNone;
 
-  // The matrix for that many tokens, and any shifts of its exponentials.
+  bool has_exponentials() const { return contents == Contents::kExponentials; }
+  // Whether smoothing's part of the gradient stays out of the matrix, as a term of rank one.
+  bool smooths_apart() const {
+    return has_exponentials() && head.problem.options.label_smoothing != 0;
+  }
+
+  // The matrix for that many tokens, and any shifts of its exponentials. If it smooths apart, the
+  // matrix has a spare row.
   std::pair<Tensor, Tensor> new_rows(const c10::SymInt& tokens) const;
 };
 
@@ -84,6 +95,9 @@ struct Occasion {
 // It adds no guard on a symbolic size. The back end depends on the head alone, so that a forward
 // and its backward see the same logits.
 Plan plan_call(const Head& head, const Needs& needed, const Occasion& occasion);
+
+// Whether stored exponentials may serve smoothing and the entropy's gradient too.
+bool may_correct_exponentials(const Head& head);
 
 // The call's own choice, or else the setting.
 bool wants_low_memory(const Head& head);

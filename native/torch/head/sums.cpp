@@ -55,7 +55,7 @@ Sums new_sums(const Plan& plan, bool is_final, bool finishes_weight) {
 void start_sums(const Plan& plan, const TokenRange& tokens, const Sums& sums, Upstream& upstream) {
   clear({sums.bias, sums.scaling});
   if (!tokens.is_in_place()) clear({sums.input, sums.token_factors});
-  if (sums.token_factors.defined() && !plan.exponentials) sums.token_factors.fill_(1);
+  if (sums.token_factors.defined() && !plan.has_exponentials()) sums.token_factors.fill_(1);
   if (tokens.count() == 0) clear({sums.weight, sums.final_weight});
   if (!sums.factor.defined()) return;
   const Tensor scale = gradient_scale(plan, upstream);

@@ -56,7 +56,14 @@ void run_picks(const CrossEntropyProblem& problem, const Shard& shard, const Pic
   call.zeroes_picks = request.zeroes_picks;
   call.row_factors = static_cast<double*>(write_address(request.row_factors));
   call.shifts = static_cast<const double*>(read_address(request.shifts));
-  call.rescalings = static_cast<double*>(write_address(request.rescalings));
+  call.row_offsets = static_cast<core::BFloat16*>(write_address(request.row_offsets));
+  if (request.scaled_hidden.defined()) {
+    bind_rows(1,
+              {{request.hidden, call.hidden}, {request.scaled_hidden, call.scaled_hidden, true}});
+    call.hidden_size = request.hidden.size(1);
+  }
+  call.terms = write_address(request.terms);
+  call.scaling_shares = static_cast<double*>(write_address(request.scaling_shares));
   call.logprobs = write_address(request.logprobs);
   call.entries = write_address(request.entries);
   call.coefficients = write_address(request.coefficients);

@@ -36,7 +36,9 @@ struct PickRequest {
   RowUpstream upstream;
   at::Tensor gradient;  // receives the picks' entries
   bool zeroes_picks = false;
-  at::Tensor row_factors, shifts, rescalings;  // for a `gradient` that holds exponentials
+  // For a `gradient` that holds exponentials.
+  at::Tensor shifts, row_factors, row_offsets, hidden, scaled_hidden;
+  at::Tensor terms, scaling_shares;            // to be filled
   at::Tensor logprobs, entries, coefficients;  // to be filled, in the real type
   bool restores_leaders = false;               // in a `gradient` that still holds logits
 };

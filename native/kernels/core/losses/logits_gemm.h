@@ -2,8 +2,7 @@
 // from the float32 accumulators, so the logits are never rounded.
 #pragma once
 
-#include "core/rows/samples.h"
-#include "core/rows/scaling.h"
+#include "core/losses/class_terms.h"
 
 namespace flashloss::core {
 
@@ -16,6 +15,8 @@ struct LogitsGemmCall {
     // In bfloat16: 2^(z * log2(e) - the row's shift), times the slope of a softcap's tanh.
     kExponentials,
     kLogits,  // in float32
+    // In bfloat16, from `terms`, and but for the picks' entries. It makes no summaries.
+    kGradient,
   };
 
   int tokens = 0, classes = 0, hidden = 0;
@@ -29,12 +30,16 @@ struct LogitsGemmCall {
   int64_t first_class = 0;  // of this shard
   ScalingOptions scaling_options;
   bool tracks_stats = false;
+  bool finds_leaders = false;  // only with the statistics
 
   Output output = Output::kNothing;
   void* matrix = nullptr;
   int64_t matrix_pitch = 0;
   double* shifts = nullptr;   // whole numbers, one for each token
   void* summaries = nullptr;  // RowSummary<float>[tokens]
+
+  const RowGradient<float>* terms = nullptr;  // one for each token
+  bool through_entropy = false;               // else their per_exp_gap is 0
 
   // The logits of `picks` chosen classes a token. A negative index gets 0.
   int picks = 0;

@@ -31,13 +31,27 @@ struct PicksCall : CrossEntropyCall {
   // that its summary names, if that names one.
   bool restores_leaders = false;
 
-  // If given, `written` holds exponentials, and stands for the gradient once each row is multiplied
-  // by its factor.
-  double* row_factors = nullptr;
-  // If given, the call does nothing else but choose those factors for exponentials with these
-  // shifts, and the power of two by which each row has to be multiplied first.
+  void* terms = nullptr;  // each sample's RowGradient; an ignored one's has an infinite maximum
+  // Each sample's share in the gradients of a learned scale and temperature. It needs the entropy's
+  // sum in the summary, and holds without a softcap or upstream gradients for the statistics.
+  double* scaling_shares = nullptr;
+
+  // On CUDA, `written` may hold bfloat16 exponentials with these shifts. The call then makes it
+  // stand for the gradient: (written + offset) * factor, with an offset and a factor for each row.
   const double* shifts = nullptr;
-  double* rescalings = nullptr;
+  double* row_factors = nullptr;
+  BFloat16* row_offsets = nullptr;  // with smoothing, which must have no class weights
+  // If given, the hidden states are multiplied by the factors too. Their rows are whole packs.
+  Rows hidden, scaled_hidden;
+  int64_t hidden_size = 0;
+};
+
+// A row's exponential e is to become e * (plain + per_log * (log2(e) - top)) * 2^power.
+struct RowChange {
+  float plain = 1, per_log = 0, top = 0;
+  int power = 0;
+
+  FLASHLOSS_INLINE bool changes_nothing() const { return plain == 1 && per_log == 0 && power == 0; }
 };
 
 // M is the scalar Math with which the rows were summarised.
@@ -67,17 +81,14 @@ class Pick {
             is_valid ? call_.gain.as<Real>() * gap() - std::log1p(excess()) : 0);
       return;
     }
-    RowGradient<Real> terms{};
-    if (target_.label.kept) {
-      terms = CrossEntropyRow<M, false>(call_, row_, target_, summary_)
-                  .gradient(Real(call_.shared_upstream()));
-    }
+    const RowGradient<Real> terms = this->terms();
     if (turn_ == first_) {
-      if (call_.shifts) choose_factor(terms);
       store(call_.coefficients, row_,
             terms.per_exp == 0 ? 0 : terms.per_exp * (1 + excess()) / chain());
+      if (call_.terms) static_cast<RowGradient<Real>*>(call_.terms)[row_] = terms;
+      if (call_.scaling_shares)
+        scaling_sums().store_gradients(call_.scaling_options, call_.scaling_shares + 2 * row_);
     }
-    if (call_.shifts) return;
 
     const bool repeats =
         call_.order && turn_ > first_ && call_.index[place_at(turn_ - 1)] == class_;
@@ -86,14 +97,72 @@ class Pick {
     if (has_entry && !call_.zeroes_picks) entry = call_.index ? from_upstream() : terms.at_target;
     store(call_.entries, place_, entry);
     if (call_.written && has_entry) {
+      if (call_.row_offsets) entry -= offset(terms);
       if (call_.row_factors && entry != 0) entry = Real(entry / call_.row_factors[row_]);
       write(class_, entry);
     }
   }
 
+  // Chooses the row's factor and offset, before any of its picks runs. The gradient's size is split
+  // about evenly between the exponentials and their factor. What the GEMMs hold then lies between
+  // an operand and a result, so it is in range if those are.
+  FLASHLOSS_INLINE RowChange choose_factor() const {
+    const RowGradient<Real> terms = this->terms();
+    const double rate = call_.rate.as<Real>();
+    const double per_log = terms.per_exp_gap == 0 ? 0 : terms.per_exp_gap / rate;
+    double per_exp = 0;
+    if (target_.label.kept) {
+      // The entries are divided by it, so it cannot be 0 even where the upstream gradients cancel.
+      // It is then as large as a quarter of their own rounding error.
+      const double least =
+          std::fmax(entry_bound(terms) * 0x1p-26 / (1 + excess()), std::fabs(per_log));
+      per_exp = Exact::abs(terms.per_exp) < least ? least : terms.per_exp;
+    }
+    // The exponents of the row's greatest exponential: as it is, and after an even split.
+    const double top = summary_.max * rate - call_.shifts[row_];
+    const double even = per_exp == 0 ? std::fmin(top, 0.) : std::log2(std::fabs(per_exp)) / 2;
+    const double move = std::fabs(even - top) > kLargestImbalance ? std::floor(even - top) : 0;
+    const double factor = per_exp == 0 ? 0 : per_exp * std::exp2(-(top + move));
+    call_.row_factors[row_] = factor;
+    if (call_.row_offsets)
+      call_.row_offsets[row_] = float(factor == 0 ? 0 : offset(terms) / factor);
+    const int power = int(std::fmin(std::fmax(move, -250.), 250.));
+    if (per_log == 0) return {.power = power};
+    return {float(terms.per_exp / per_exp), float(per_log / per_exp), float(top), power};
+  }
+
  private:
   // How many powers of two a row may lie from an even split before it is worth a pass.
   static constexpr int kLargestImbalance = 24;
+
+  FLASHLOSS_INLINE RowGradient<Real> terms() const {
+    if (!target_.label.kept) return {.max = Real(kInfinity)};
+    return CrossEntropyRow<M, false>(call_, row_, target_, summary_)
+        .gradient(Real(call_.shared_upstream()));
+  }
+
+  // What even smoothing adds to every class's gradient.
+  FLASHLOSS_INLINE Real offset(const RowGradient<Real>& terms) const {
+    return -terms.per_soft_target * call_.smoothing_share.as<Real>();
+  }
+
+  // The sum of d * score, where d is the gradient for z, is that of d * gap and of d * max. The
+  // first follows from the summary's sums, and only z-loss keeps the second from being 0.
+  FLASHLOSS_INLINE ScalingSums scaling_sums() const {
+    if (!target_.label.kept) return {};
+    const RowGradient<Real> terms = CrossEntropyRow<M, false>(call_, row_, target_, summary_)
+                                        .gradient_for_z(Real(call_.shared_upstream()));
+    const auto times = [](double weight, double x) { return weight == 0 ? 0 : weight * x; };
+    const Real* const weights = static_cast<const Real*>(call_.class_weight);
+    const double upstream = terms.per_soft_target, max = summary_.max, slope = call_.slope.wide;
+    const double hard = (weights ? weights[target_.label.value] : 1) * (1 - call_.smoothing.wide);
+    const double lse = call_.gain.wide * max + std::log1p(excess());
+    const double sum = times(terms.per_exp, summary_.sums.exp_gaps) +
+                       times(upstream, summary_.sums.soft_gaps) +
+                       times(upstream * hard, max - summary_.target_logit * slope) +
+                       times(upstream * call_.z_loss.wide, 2 * lse * max);
+    return {sum * slope, sum};
+  }
 
   // Whether a class lies in this shard.
   FLASHLOSS_INLINE bool is_here(int64_t index) const {
@@ -164,31 +233,13 @@ class Pick {
   // On the size of any of the row's entries.
   FLASHLOSS_INLINE double entry_bound(const RowGradient<Real>& terms) const {
     if (call_.zeroes_picks) return 0;
-    if (!call_.index) return Exact::abs(terms.at_target);
+    if (!call_.index) return Exact::abs(terms.at_target) + Exact::abs(offset(terms));
     Real largest = 0;
     for (int64_t place = first_; place < first_ + call_.picks; ++place) {
       const Real size = Exact::abs(upstream_at(place));
       if (call_.index[place] >= 0 && size > largest) largest = size;
     }
     return double(largest) * Exact::abs(chain());
-  }
-
-  // The gradient's size is split about evenly between the exponentials and their factor. What the
-  // GEMMs hold then lies between an operand and a result, so it is in range if those are.
-  FLASHLOSS_INLINE void choose_factor(const RowGradient<Real>& terms) const {
-    double per_exp = 0;
-    if (target_.label.kept) {
-      // The entries are divided by it, so it cannot be 0 even where the upstream gradients cancel.
-      // It is then as large as a quarter of their own rounding error.
-      const double least = entry_bound(terms) * 0x1p-26 / (1 + excess());
-      per_exp = Exact::abs(terms.per_exp) < least ? least : terms.per_exp;
-    }
-    // The exponents of the row's greatest exponential: as it is, and after an even split.
-    const double top = double(summary_.max) * call_.rate.as<Real>() - call_.shifts[row_];
-    const double even = per_exp == 0 ? std::fmin(top, 0.) : std::log2(std::fabs(per_exp)) / 2;
-    const double move = std::fabs(even - top) > kLargestImbalance ? std::floor(even - top) : 0;
-    call_.rescalings[row_] = std::exp2(move);
-    call_.row_factors[row_] = per_exp == 0 ? 0 : per_exp * std::exp2(-(top + move));
   }
 
   const PicksCall& call_;

@@ -11,8 +11,8 @@
 //   Call        with the operands (input, weight), their pitches, and tokens, classes and hidden
 //   Workspace   with the counter `claimed_tiles`, which starts as 0
 //   Constants   which a thread loads once, from the workspace
-//   TokenFacts  which a lane loads for one token before the products, so that it need not wait
-//   later a constructor and run(), for a warp's kBoxTokens by kTileClasses of finished products
+//   TokenFacts  which a lane loads for one token before the products, to hide the wait
+//   a constructor and run(), for a warp's kBoxTokens by kTileClasses of finished products
 #pragma once
 
 #include <cudaTypedefs.h>
@@ -169,7 +169,7 @@ __device__ __forceinline__ void multiply_tiles(const Parameters<Epilogue>& param
     const int2 place = parameters.schedule.place(tile);
     const int first_token = place.x + warp % kGroupWarps * kBoxTokens;
     const int own_token = first_token + lane / kBoxTokens * (kTileTokens / 2) + lane % kBoxTokens;
-    const typename Epilogue::TokenFacts facts = Epilogue::facts(parameters.workspace, own_token);
+    const auto facts = Epilogue::facts(parameters.call, parameters.workspace, own_token);
     // 64 tokens each. The first product ignores the zeros, but without them ptxas 12 runs the
     // products one at a time.
     float upper[kTileClasses / 2] = {}, lower[kTileClasses / 2] = {};
@@ -200,11 +200,12 @@ __device__ __forceinline__ void multiply_tiles(const Parameters<Epilogue>& param
 
     // One copy of the code serves both halves, which saves registers.
 #pragma unroll 1
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0;; ++half) {
       Epilogue(parameters.call, parameters.workspace, upper, first_token + half * kTileTokens / 2,
                place.y)
           .run(constants, facts, half * kBoxTokens, parameters.boxes, shared.buffer(warp));
-      if (half == 0) memcpy(upper, lower, sizeof(upper));
+      if (half == 1) break;
+      memcpy(upper, lower, sizeof(upper));
     }
   }
   if (lane == 0) await_stores();

@@ -1,9 +1,10 @@
 // The head's first GEMM, and the small kernels around it. Before it, one finds each row's hint.
-// After it, one merges the tiles' summaries, and one brings the tiles that outgrew the hint to
-// their row's shift.
+// After it, one merges the tiles' summaries and brings those that outgrew the hint to their row's
+// shift.
 #include "cuda/base/grid_size.cuh"
 #include "cuda/base/pack.cuh"
-#include "cuda/gemm/epilogue.cuh"
+#include "cuda/gemm/gradient_epilogue.cuh"
+#include "cuda/gemm/softmax_epilogue.cuh"
 #include "cuda/reduce/warp.cuh"
 
 namespace flashloss::cuda {
@@ -14,7 +15,7 @@ using Summary = core::RowSummary<float>;
 using Values = Pack<core::BFloat16>;
 
 // A block that merges its tiles' summaries: tokens side by side, and threads to each.
-constexpr int kMergingTokens = 8, kMergingParts = 32;
+constexpr int kMergingTokens = 8, kMergingParts = kBlockThreads / kMergingTokens;
 
 struct Logit {
   float value;
@@ -60,13 +61,14 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
 
   const int token = int(grid_thread() / kWarpThreads);
+  if (token >= workspace.padded_tokens) return;
   const core::Label label = token < call.tokens ? call.targets.at(token) : core::Label();
   const int64_t column = label.value - call.first_class;
   const bool has_target = label.kept && uint64_t(column) < uint64_t(call.classes);
   // Any hint gives right results, unless it is far above the row's maximum. So it comes from a real
   // logit, less what rounding could have added, or else is lower than all.
   float hint = -float(core::kInfinity);
-  if (call.output == LogitsGemmCall::Output::kExponentials && token < call.tokens) {
+  if (token < call.tokens) {
     const Logit logit = logit_of(call, token, has_target ? column : 0);
     const float lowered = logit.value * scaling.direction - logit.magnitude * 0x1p-12f;
     const double exponent =
@@ -98,12 +100,12 @@ __device__ __forceinline__ Summary summary_of(const LogitsGemmCall& call,
                                               const Workspace& workspace,
                                               const OrientedScaling& scaling, int tile, int token) {
   const float best = workspace.field(kBestLogit, tile, token);
-  const int packed = __float_as_int(workspace.field(kMaximaAndLeader, tile, token));
   Summary summary{scaling.max_score(best, !kBasic && call.scaling_options.softcap != 0),
-                  {float(packed & 0xffff), workspace.field(kBelowMax, tile, token)}};
-  if (!kBasic && call.tracks_stats) {
-    summary.sums.exp_gaps = workspace.field(kExpGaps, tile, token);
-    summary.leader = {best, call.first_class + tile * kTileClasses + (packed >> 16)};
+                  {1, workspace.field(kExcess, tile, token)}};
+  if (!kBasic && call.tracks_stats) summary.sums.exp_gaps = workspace.field(kExpGaps, tile, token);
+  if (!kBasic && call.finds_leaders) {
+    const int column = __float_as_int(workspace.field(kLeader, tile, token));
+    summary.leader = {best, call.first_class + tile * kTileClasses + column};
   }
   if (!kBasic && call.soft_targets) {
     summary.sums.soft_mass = workspace.field(workspace.soft_field, tile, token);
@@ -112,13 +114,38 @@ __device__ __forceinline__ Summary summary_of(const LogitsGemmCall& call,
   return summary;
 }
 
+// By a whole block, for the rare row that outgrew its hint. Shifts are whole numbers, so nothing is
+// rounded.
+__device__ void align_shifts(const LogitsGemmCall& call, const Workspace& workspace,
+                             const OrientedScaling& scaling, int token, double hint, double shift) {
+  auto* const row = static_cast<core::BFloat16*>(call.matrix) + token * call.matrix_pitch;
+  for (int at = threadIdx.x * Values::kSize; at < call.classes;
+       at += kBlockThreads * Values::kSize) {
+    const float best = workspace.field(kBestLogit, at / kTileClasses, token);
+    const double exponent =
+        scaling.exponent(scaling.max_score(best, call.scaling_options.softcap != 0));
+    // In two halves, since float32 may hold the result and not the whole factor.
+    const int power = int(fmax(shift_for(exponent, hint) - shift, -250.));
+    const float first = exp2f(power / 2), second = exp2f(power - power / 2);
+    if (at + Values::kSize > call.classes) {
+      for (int i = at; i < call.classes; ++i) row[i] = float(row[i]) * first * second;
+      break;
+    }
+    float values[Values::kSize];
+    Values::load(row + at).unpack(values);
+    for (float& value : values) value = value * first * second;
+    Values::of(values).store(row + at);
+  }
+}
+
 // A block takes a few tokens, and a thread every so many of one's tiles. The order of the merges
 // depends on the number of classes alone.
 template <bool kBasic>
-__global__ void __launch_bounds__(kMergingParts* kMergingTokens)
+__global__ void __launch_bounds__(kBlockThreads)
     merge_tiles(const __grid_constant__ LogitsGemmCall call, Workspace workspace) {
   constexpr int kBatch = 4;
   __shared__ Words<Summary> parts[kMergingParts][kMergingTokens];
+  __shared__ double hints[kMergingTokens], shifts[kMergingTokens];
   const OrientedScaling scaling = *workspace.scaling;
   const int own = threadIdx.x % kMergingTokens, part = threadIdx.x / kMergingTokens;
   const int token = blockIdx.x * kMergingTokens + own;
@@ -142,77 +169,65 @@ __global__ void __launch_bounds__(kMergingParts* kMergingTokens)
     __syncthreads();
     if (part < half) total.merge(parts[part + half][own].value(), scaling.rate);
   }
-  if (part > 0 || token >= call.tokens) return;
-  if (workspace.target_columns[token] >= 0) total.target_logit = workspace.target_logits[token];
-  static_cast<Summary*>(call.summaries)[token] = total;
-  if (call.shifts)
-    call.shifts[token] = shift_for(scaling.exponent(total.max), workspace.hints[token]);
-}
-
-// A block to each token. Nearly all exit at once. Shifts are whole numbers, so nothing is rounded.
-__global__ void __launch_bounds__(kBlockThreads)
-    align_shifts(const __grid_constant__ LogitsGemmCall call, Workspace workspace) {
-  const int token = blockIdx.x;
-  const double hint = workspace.hints[token], shift = call.shifts[token];
-  if (shift == hint) return;
-  const OrientedScaling scaling = *workspace.scaling;
-  auto* const row = static_cast<core::BFloat16*>(call.matrix) + token * call.matrix_pitch;
-  for (int at = threadIdx.x * Values::kSize; at < call.classes;
-       at += kBlockThreads * Values::kSize) {
-    const float best = workspace.field(kBestLogit, at / kTileClasses, token);
-    const double exponent =
-        scaling.exponent(scaling.max_score(best, call.scaling_options.softcap != 0));
-    // In two halves, since float32 may hold the result and not the whole factor.
-    const int power = int(fmax(shift_for(exponent, hint) - shift, -250.));
-    const float first = exp2f(power / 2), second = exp2f(power - power / 2);
-    if (at + Values::kSize > call.classes) {
-      for (int i = at; i < call.classes; ++i) row[i] = float(row[i]) * first * second;
-      break;
+  if (part == 0 && token < call.tokens) {
+    if (workspace.target_columns[token] >= 0) total.target_logit = workspace.target_logits[token];
+    static_cast<Summary*>(call.summaries)[token] = total;
+    if (call.shifts) {
+      hints[own] = workspace.hints[token];
+      call.shifts[token] = shifts[own] = shift_for(scaling.exponent(total.max), hints[own]);
     }
-    float values[Values::kSize];
-    Values::load(row + at).unpack(values);
-    for (float& value : values) value = value * first * second;
-    Values::of(values).store(row + at);
+  }
+  if (!call.shifts) return;
+  __syncthreads();
+  for (int i = 0, first = token - own; i < min(kMergingTokens, call.tokens - first); ++i) {
+    if (shifts[i] != hints[i])
+      align_shifts(call, workspace, scaling, first + i, hints[i], shifts[i]);
   }
 }
 
+template <bool kCapped>
+auto gemm_for(const LogitsGemmCall& call) {
+  if (call.output == LogitsGemmCall::Output::kGradient)
+    return launch_gemm<GradientEpilogue<kCapped>>;
+  return call.tracks_stats ? launch_gemm<SoftmaxEpilogue<kCapped, true>>
+                           : launch_gemm<SoftmaxEpilogue<kCapped, false>>;
+}
+
 void launch_all(const Launch& launch, const LogitsGemmCall& call) {
+  using Output = LogitsGemmCall::Output;
   constexpr int kBlockWarps = kBlockThreads / kWarpThreads;
-  Workspace workspace{int(core::divide_up(call.tokens, kClusterTokens)) * kClusterTokens,
+  const int summarized = call.output == Output::kGradient ? 0 : call.tokens;
+  Workspace workspace{int(core::divide_up(summarized, kClusterTokens)) * kClusterTokens,
+                      int(core::divide_up(summarized, kMergingTokens)) * kMergingTokens,
                       int(core::divide_up(call.classes, kTileClasses)),
-                      kExpGaps + call.tracks_stats};
-  const size_t tokens = workspace.padded_tokens,
-               fields = workspace.soft_field + 2 * bool(call.soft_targets);
-  const Scratch scratch = launch.allocate(
-      tokens * (sizeof(int) + sizeof(float) * (2 + fields * workspace.class_tiles)) +
-      sizeof(OrientedScaling) + sizeof(unsigned));
+                      kExpGaps + call.tracks_stats + call.finds_leaders};
+  const size_t tokens = workspace.padded_tokens;
+  const size_t field_words = size_t(workspace.soft_field + 2 * bool(call.soft_targets)) *
+                             workspace.class_tiles * workspace.field_pitch;
+  const Scratch scratch =
+      launch.allocate(tokens * sizeof(int) + (2 * tokens + field_words) * sizeof(float) +
+                      sizeof(OrientedScaling) + sizeof(unsigned));
   workspace.hints = static_cast<float*>(scratch.get());
   workspace.target_columns = reinterpret_cast<int*>(workspace.hints + tokens);
   workspace.target_logits = reinterpret_cast<float*>(workspace.target_columns + tokens);
   workspace.fields = workspace.target_logits + tokens;
-  workspace.scaling = reinterpret_cast<OrientedScaling*>(workspace.fields +
-                                                         fields * workspace.class_tiles * tokens);
+  workspace.scaling = reinterpret_cast<OrientedScaling*>(workspace.fields + field_words);
   workspace.claimed_tiles = reinterpret_cast<unsigned*>(workspace.scaling + 1);
 
-  prepare<<<tokens / kBlockWarps, kBlockThreads, 0, launch.stream>>>(call, workspace);
+  prepare<<<std::max<size_t>(tokens / kBlockWarps, 1), kBlockThreads, 0, launch.stream>>>(
+      call, workspace);
   launch.check();
   const bool is_capped = call.scaling_options.softcap != 0;
-  const bool stores_exponentials = call.output == LogitsGemmCall::Output::kExponentials;
-  const auto multiply = is_capped
-                            ? (call.tracks_stats ? launch_gemm<SoftmaxEpilogue<true, true>>
-                                                 : launch_gemm<SoftmaxEpilogue<true, false>>)
-                            : (call.tracks_stats ? launch_gemm<SoftmaxEpilogue<false, true>>
-                                                 : launch_gemm<SoftmaxEpilogue<false, false>>);
-  multiply(launch.stream, call, workspace, stores_exponentials ? call.matrix : nullptr,
-           call.matrix_pitch);
+  const bool stores_boxes =
+      call.output == Output::kExponentials || call.output == Output::kGradient;
+  const auto multiply = is_capped ? gemm_for<true>(call) : gemm_for<false>(call);
+  multiply(launch.stream, call, workspace, stores_boxes ? call.matrix : nullptr, call.matrix_pitch);
+  if (summarized == 0) return;
   launch.check();
   const auto merge =
       is_capped || call.tracks_stats || call.soft_targets ? merge_tiles<false> : merge_tiles<true>;
-  merge<<<core::divide_up(call.tokens, kMergingTokens), kMergingParts * kMergingTokens, 0,
-          launch.stream>>>(call, workspace);
-  if (stores_exponentials) {
-    align_shifts<<<call.tokens, kBlockThreads, 0, launch.stream>>>(call, workspace);
-  }
+  merge<<<workspace.field_pitch / kMergingTokens, kBlockThreads, 0, launch.stream>>>(call,
+                                                                                     workspace);
   if (call.picks > 0) {
     pick_logits<<<core::divide_up(int64_t(call.tokens) * call.picks, kBlockWarps), kBlockThreads, 0,
                   launch.stream>>>(call);

@@ -1,4 +1,4 @@
-// What cross entropy's epilogue shares with the kernels before and after the GEMM.
+// What the epilogues share with the kernels before and after the GEMM.
 #pragma once
 
 #include "core/losses/class_terms.h"
@@ -43,11 +43,13 @@ FLASHLOSS_INLINE double shift_for(double exponent, double wished) {
 }
 
 // The words of a tile's summary of one row. The smoothing's two follow the last that is in use.
-enum Field { kBestLogit, kMaximaAndLeader, kBelowMax, kExpGaps };
+// The excess is the sum of the exponentials, over the greatest, less 1.
+enum Field { kBestLogit, kExcess, kExpGaps, kLeader };
 
 // Scratch memory for one call. Arrays by token have `padded_tokens` entries.
 struct Workspace {
   int padded_tokens;  // a multiple of kClusterTokens
+  int field_pitch;    // the tokens, with less padding: a huge vocabulary has few of them
   int class_tiles;
   int soft_field;
   OrientedScaling* scaling;
@@ -58,7 +60,7 @@ struct Workspace {
   float* fields;
 
   __device__ __forceinline__ float& field(int which, int tile, int token) const {
-    return fields[(int64_t(which) * class_tiles + tile) * padded_tokens + token];
+    return fields[(int64_t(which) * class_tiles + tile) * field_pitch + token];
   }
 };
 
