@@ -253,6 +253,28 @@
     CPU, CUDA, Meta: head::backward_operator
     Autograd: not_implemented
 
+# linear_token_loss calls these from eager Python. An absent result is None. The first checks the
+# call, and gives the input after autocast, the selected tokens, and how many make a part, or 0 if
+# one call of the head is better.
+- func: >-
+    _plan_token_loss(bool[4] needed, $LinearProblem problem)
+    -> (Tensor input, Tensor selection, int part_tokens, bool has_own_gemm)
+  dispatch:
+    CompositeImplicitAutograd: autograd::plan_token_loss
+
+# It uses up the `memory` of a forward that kept its matrix. head::finish_part() has the results.
+- func: >-
+    _head_add_gradients(Tensor? weight_sum, $RowUpstream upstream, Tensor[] memory, bool[4] needed,
+    $Head head) -> Tensor[]
+  dispatch:
+    CPU, CUDA: head::add_gradients_operator
+    Autograd: fallthrough
+
+- func: _scale_into(Tensor(a!) result, Tensor total, Tensor factor) -> ()
+  dispatch:
+    CPU, CUDA: head::scale_operator
+    Autograd: fallthrough
+
 - func: _has_own_gemm(Device device) -> bool
   dispatch:
     CompositeImplicitAutograd: head::has_own_gemm

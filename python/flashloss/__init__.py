@@ -20,6 +20,7 @@ from ._losses.pointwise import (
     soft_margin_loss,
 )
 from ._losses.results import CrossEntropyStats, DistillationStats
+from ._losses.token_loss import linear_token_loss
 from ._override.switch import disable, enable, enabled, is_enabled
 from ._runtime.library import build_info
 from ._runtime.settings import configure, settings
@@ -49,6 +50,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",
+    "linear_token_loss",
     "log_probs",
     "mse_loss",
     "nll_loss",

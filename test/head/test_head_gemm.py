@@ -135,6 +135,38 @@ def test_scales_that_are_tensors(device, way, scale, softcap):
 
 
 @every_way
+@pytest.mark.parametrize("classes", [8192, 8197])
+@pytest.mark.parametrize("deviation", [2.0, 12.0])
+def test_exponentials_that_are_corrected_afterwards(cuda, way, classes, deviation):
+    """With this many classes, smoothing and the entropy's gradient do without the logits."""
+    require_own_gemm(device := cuda)
+    tensors = random_head(40, classes, BF16, device, 24, deviation)
+    options = way | {"linear_bias": normal(classes, BF16, device, 1), "temperature": 0.7}
+    upstream = {name: normal(40, BF16, device) for name in ("loss", "logprob", "entropy")}
+    stats = options | {"reduction": "none", "return_stats": True}
+    check_linear(*tensors, label_smoothing=0.3, z_loss=0.01, **options)
+    check_linear(*tensors, label_smoothing=1.0, logit_scale=learned(-0.5, BF16, device), **options)
+    check_linear(*tensors, {"entropy": upstream["entropy"]}, **stats)
+    check_linear(*tensors, upstream, label_smoothing=0.1, **stats)
+
+
+@pytest.mark.parametrize("output", ["loss", "entropy"])
+@pytest.mark.parametrize("deviation", [0.1, 2.0, 12.0])
+def test_a_correction_is_as_exact_as_a_pass_over_the_logits(cuda, output, deviation):
+    """By each row's norm, where the reference would allow for rounded logits."""
+    require_own_gemm(cuda)
+    tensors = random_head(300, 8200, BF16, cuda, 64, deviation)
+    options = {"label_smoothing": 0.5, "reduction": "none", "return_stats": True}
+    upstream = {output: normal(300, BF16, cuda)}
+    result = run_linear(*tensors, upstream, **options)
+    expected = reference.linear_cross_entropy(*tensors, upstream, **options)
+    for name in ("grad_input", "grad_linear_weight"):
+        errors = (result[name] - expected[name].value).norm(dim=1)
+        sizes = expected[name].value.norm(dim=1)
+        assert (errors <= 2 * torch.finfo(BF16).eps * sizes.maximum(sizes.median())).all(), name
+
+
+@every_way
 @pytest.mark.parametrize("classes", [1, 389])
 @pytest.mark.parametrize("learns", [False, True], ids=["fixed scale", "learned scale"])
 def test_confident_tokens_under_a_softcap(device, way, classes, learns):

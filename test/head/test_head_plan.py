@@ -28,6 +28,7 @@ PICKS = {"index": meta(TOKENS, 2, dtype=torch.int64), "reduction": "none"}
 TEACHER = {"teacher_input": meta(TOKENS, 8), "teacher_weight": meta(CLASSES, 8)}
 SHARD = {"total_classes": 2 * CLASSES, "world_size": 2}
 UNROUNDED = {"logits_dtype": torch.float32}
+SMOOTH, SCALE = {"label_smoothing": 0.1}, {"needed": LEARNED, "learned_scale": meta()}
 
 
 def test_a_plain_call():
@@ -106,9 +107,15 @@ def test_the_schedule(options, schedule, work):
     [
         ({}, ("hopper", "exponentials", "BFloat16")),
         ({"softcap": 30.0}, ("hopper", "exponentials", "BFloat16")),
-        ({"needed": LEARNED}, ("hopper", "logits", "Float")),
-        ({"label_smoothing": 0.1} | UNROUNDED, ("hopper", "logits", "Float")),
-        ({"label_smoothing": 0.1}, ("library", "logits", "BFloat16")),
+        ({"reduction": "none", "label_smoothing": 0.1}, ("hopper", "gradient", "BFloat16")),
+        (SCALE, ("hopper", "exponentials", "BFloat16")),
+        (SCALE | {"softcap": 30.0}, ("hopper", "logits", "Float")),
+        (SCALE | {"stats": True}, ("hopper", "logits", "Float")),
+        (SMOOTH, ("hopper", "exponentials", "BFloat16")),
+        (SMOOTH | UNROUNDED, ("hopper", "logits", "Float")),
+        (SMOOTH | {"softcap": 30.0}, ("library", "logits", "BFloat16")),
+        (SMOOTH | {"weight": meta(CLASSES)}, ("library", "logits", "BFloat16")),
+        (SMOOTH | {"classes": 1000}, ("library", "logits", "BFloat16")),
         ({"softcap": 100.0}, ("library", "logits", "BFloat16")),
         ({"hidden": 60}, ("library", "logits", "BFloat16")),
     ],

@@ -229,13 +229,31 @@ struct HeadLoss : LossOf<HeadLoss> {
   }
 };
 
+// With what depends on the moment of the call, so that the backward agrees.
+Head settled(Head head) {
+  for_each_layer(head, apply_autocast);
+  head.problem.chunks.low_memory = head::wants_low_memory(head);
+  head.has_own_gemm = head::may_use_own_gemm(head);
+  return head;
+}
+
 }  // namespace
 
 Tensors run_head(Head head, HeadFormula formula) {
-  for_each_layer(head, apply_autocast);
-  head.problem.chunks.low_memory = head::wants_low_memory(head);  // so that the backward agrees
-  head.has_own_gemm = head::may_use_own_gemm(head);
-  return differentiate(HeadLoss(std::move(head), formula));
+  return differentiate(HeadLoss(settled(std::move(head)), formula));
+}
+
+std::tuple<Tensor, Tensor, int64_t, bool> plan_token_loss(head::Needs needed,
+                                                          const LinearProblem& problem) {
+  const Head head = settled({.problem = problem, .stats = true});
+  head::loss_of(head)->check();
+  const Tensor selection = head::select_tokens(head);
+  const int64_t tokens = head::TokenRange(head, selection).count();
+  // The parts do what a mean's early work would.
+  const head::Plan plan = head::plan_call(head, needed, {tokens});
+  const bool takes_parts = plan.work == Work::kSumForLoss && tokens > 0 && !problem.input.is_meta();
+  return {head.problem.input, selection,
+          takes_parts ? plan.even_chunk(tokens, plan.chunk_tokens) : 0, head.has_own_gemm};
 }
 
 Tensors cross_entropy_of_head(const Head& head, const CrossEntropyProblem& rows, LogitsOf) {

@@ -4,24 +4,18 @@
 namespace flashloss::head {
 namespace {
 
-using core::divide_up;
-
 int64_t tokens_in_a_chunk(const Plan& plan, const Pass& pass, int64_t tokens) {
   const LinearProblem& problem = plan.head.problem;
   // If the gradient needs no memory of its own, there is no reason to cut it.
   if (pass.knows_matrix && pass.may_overwrite && plan.matrix_dtype == problem.input.scalar_type())
     return std::max<int64_t>(tokens, 1);
-  if (problem.chunks.chunk_size) return plan.chunk_tokens;
   // Without a matrix, the summaries of the tiles take at most a sixteenth of its bytes.
   const bool has_matrix =
       pass.upstream || pass.memory.matrix.defined() || !plan.backend->summarizes;
   const int64_t most = has_matrix || plan.loss->spans_ranks
                            ? plan.chunk_tokens
                            : std::clamp(kChunkTokens, plan.chunk_tokens, 16 * plan.chunk_tokens);
-  // As equal as whole tiles allow.
-  const int64_t chunks = std::max<int64_t>(divide_up(tokens, most), 1);
-  return std::min(most,
-                  std::max<int64_t>(divide_up(tokens, chunks * kWholeTiles), 1) * kWholeTiles);
+  return plan.even_chunk(tokens, most);
 }
 
 // The loss's gradient, and the other two GEMMs. A row's factor moves out of each, into its small
@@ -58,7 +52,7 @@ void add_gradients(Chunk& chunk, const Tensor& weight, const Tensor& weight_tota
     if (sums.weight.defined()) {
       multiply_into(sums.weight, rows.t(), operand, 0, tokens.first() > 0);
     } else {
-      write_weight_gradient(sums.final_weight, rows, operand, sums.factor);
+      write_weight_gradient(sums.final_weight, rows, operand, sums.factor, sums.adds_to_final);
     }
   }
   if (sums.bias.defined() && factors.defined()) {
@@ -87,7 +81,7 @@ Sums run_chunks(const Plan& plan, Pass pass) {
   const Gemm gemm = plan.backend->prepare(plan, linear);
   Sums sums;
   if (pass.upstream) {
-    sums = new_sums(plan, pass.is_final, pass.is_final && all.count() <= size);
+    sums = new_sums(plan, pass.is_final, pass.is_final && all.count() <= size, pass.weight_sum);
     start_sums(plan, all, sums, *pass.upstream);
   }
   const Tensor weight_total = sums.input.defined() && plan.smooths_apart()

@@ -114,9 +114,11 @@ Tensors run_backward(const Head& head, Backward backward) {
                                   .is_final = !is_sum(serving),
                                   .knows_summaries = knows_summaries,
                                   .knows_matrix = uses_matrix,
-                                  .may_overwrite = backward.may_overwrite});
+                                  .may_overwrite = backward.may_overwrite,
+                                  .weight_sum = backward.weight_sum.value_or(Tensor())});
     backward.may_overwrite = true;
   }
+  if (backward.weight_sum) return finish_part(memory.sums);
   if (serving == Work::kSumOverSoftmax) {
     Chunk all = loss.all_tokens(plan, memory);
     all.receive(loss.by_token(backward.upstream));

@@ -20,6 +20,8 @@ struct Backward {
   bool has_selection = false;
   bool upstream_is_uniform = false;  // else it is one value, or only the input is needed
   bool may_overwrite = false;        // the memory
+  // For one part of a batch, whose results are finish_part()'s. It is undefined for the first.
+  std::optional<Tensor> weight_sum;
 };
 
 // By Gradient. One that is not needed is undefined.

@@ -186,6 +186,13 @@ bool wants_low_memory(const Head& head) {
   return head.problem.chunks.low_memory.value_or(settings::low_memory != 0);
 }
 
+int64_t Plan::even_chunk(int64_t tokens, int64_t most) const {
+  if (head.problem.chunks.chunk_size) return chunk_tokens;
+  const int64_t chunks = std::max<int64_t>(core::divide_up(tokens, most), 1);
+  return std::min(
+      most, std::max<int64_t>(core::divide_up(tokens, chunks * kWholeTiles), 1) * kWholeTiles);
+}
+
 std::pair<Tensor, Tensor> Plan::new_rows(const c10::SymInt& tokens) const {
   const at::TensorOptions options = head.problem.input.options();
   return {new_matrix(tokens + int(smooths_apart()), head.problem.linear_weight.sym_size(0),

@@ -24,6 +24,7 @@ struct Pass {
   bool is_final = false;             // whether they are the real ones, which nothing will scale
   bool knows_summaries = false, knows_matrix = false;
   bool may_overwrite = false;  // the known matrix
+  Tensor weight_sum;           // of earlier calls, to which a final pass of one chunk adds
 };
 
 // A schedule cuts a pass into parts.
@@ -78,6 +79,9 @@ struct Plan {
   bool smooths_apart() const {
     return has_exponentials() && head.problem.options.label_smoothing != 0;
   }
+
+  // The call's chunk_size, or else chunks up to `most` that are as equal as whole tiles allow.
+  int64_t even_chunk(int64_t tokens, int64_t most) const;
 
   // The matrix for that many tokens, and any shifts of its exponentials. If it smooths apart, the
   // matrix has a spare row.

@@ -28,7 +28,8 @@ Tensor gradient_scale(const Plan& plan, const Upstream& upstream) {
 
 }  // namespace
 
-Sums new_sums(const Plan& plan, bool is_final, bool finishes_weight) {
+Sums new_sums(const Plan& plan, bool is_final, bool finishes_weight, const Tensor& weight_sum) {
+  TORCH_INTERNAL_ASSERT(finishes_weight || !weight_sum.defined());
   const LinearProblem& problem = plan.head.problem;
   const Tensor &input = problem.input, &weight = problem.linear_weight;
   const Needs& needed = plan.needed;
@@ -48,8 +49,10 @@ Sums new_sums(const Plan& plan, bool is_final, bool finishes_weight) {
           sum(is_half || (is_weighted && !is_final), {}, real),
           // Not by the back end, which a tracer's symbolic sizes may hide.
           sum(needed[kOfInput] && plan.head.has_own_gemm, {tokens, 1}, at::kDouble),
-          sum(needed[kOfWeight] && finishes_weight, weight.sym_sizes(),
-              weight_gradient_dtype(plan.head))};
+          weight_sum.defined() ? weight_sum
+                               : sum(needed[kOfWeight] && finishes_weight, weight.sym_sizes(),
+                                     weight_gradient_dtype(plan.head)),
+          weight_sum.defined()};
 }
 
 void start_sums(const Plan& plan, const TokenRange& tokens, const Sums& sums, Upstream& upstream) {
@@ -93,6 +96,16 @@ Tensors finish_sums(const Plan& plan, const Sums& sums, const Tensor& upstream,
   return gradients;
 }
 
+Tensors finish_part(const Sums& sums) {
+  const auto finish = [&](const Tensor& sum) {
+    return sum.defined() ? times(sum, sums.factor) : sum;
+  };
+  Tensor factors = times(sums.token_factors, sums.factor);
+  if (sums.input.defined() && factors.defined()) factors = factors.expand({sums.input.size(0), 1});
+  return {sums.input, sums.input.defined() ? factors : Tensor(), sums.final_weight,
+          finish(sums.bias), finish(sums.scaling)};
+}
+
 Tensor finish_sum_over_softmax(const Chunk& all, const Sums& sums) {
   const Tensor &input = all.plan.head.problem.input, &weight = all.plan.head.problem.linear_weight;
   const Tensor index =
@@ -118,15 +131,15 @@ Tensor finish_sum_over_softmax(const Chunk& all, const Sums& sums) {
 }
 
 void write_weight_gradient(const Tensor& to, const Tensor& matrix, const Tensor& hidden,
-                           const Tensor& factor) {
+                           const Tensor& factor, bool adds) {
   const at::ScalarType real = real_type(hidden);
   if (!factor.defined() && (to.dtype() == hidden.dtype() || to.scalar_type() == real))
-    return multiply_into(to, matrix.t(), hidden, 0);
+    return multiply_into(to, matrix.t(), hidden, 0, adds);
   const int64_t step = classes_in_a_wide_piece(hidden.size(1));
   for (int64_t first = 0; first < to.size(0); first += step) {
     const Tensor piece = to.slice(0, first, first + step), wide = at::empty_like(piece, real);
     multiply_into(wide, matrix.slice(1, first, first + step).t(), hidden, 0);
-    scale_into(piece, wide, factor);
+    adds ? piece.addcmul_(wide, factor) : scale_into(piece, wide, factor);
   }
 }
 

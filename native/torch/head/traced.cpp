@@ -1,4 +1,5 @@
-// The head as two operators, for a tracer. Their results' shapes cannot depend on the targets.
+// The head as operators. Two are for a tracer, so their results' shapes cannot depend on the
+// targets. Two more let linear_token_loss add up the gradients of a batch's parts.
 #include "head/head.h"
 
 namespace flashloss::head {
@@ -66,6 +67,23 @@ Tensors backward_operator(const RowUpstream& upstream, at::TensorList memory, in
                             /*has_selection=*/Work{done} == Work::kKeepMatrix});
   }
   return absent_as_empty(std::move(gradients), problem.input);
+}
+
+Tensors add_gradients_operator(const std::optional<Tensor>& weight_sum, const RowUpstream& upstream,
+                               at::TensorList memory, Needs needed, const Head& given) {
+  Head head = given;
+  head.uncast_dtype = real_type(head.problem.input);
+  return run_backward(head, {.needed = needed,
+                             .upstream = upstream,
+                             .done = Work::kKeepMatrix,
+                             .memory = Memory::from(memory),
+                             .has_selection = true,
+                             .may_overwrite = true,
+                             .weight_sum = weight_sum.value_or(Tensor())});
+}
+
+void scale_operator(Tensor& result, const Tensor& total, const Tensor& factor) {
+  scale_into(result, total, factor);
 }
 
 }  // namespace flashloss::head

@@ -41,6 +41,8 @@ stock_linear = _find("torch:_C._nn.linear")
 frame_callback = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback")
 
 _functorch_is_active = _find("torch:_C._are_functorch_transforms_active")
+_is_legacy_batched = _find("torch:_C._functorch.is_legacy_batchedtensor")
+_is_wrapped = _find("torch:_C._functorch.is_functorch_wrapped_tensor")
 _top_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks")
 _find("torch.autograd.forward_ad:_current_level")
 
@@ -86,6 +88,12 @@ def is_plain(value: Any) -> bool:
         and not value.is_nested
         and not torch._C._functorch.is_functorch_wrapped_tensor(value)
     )
+
+
+def is_batched_or_subclass(tensor: torch.Tensor) -> bool:
+    """Whether anything stands between the tensor and its kernels."""
+    is_subclass = type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+    return is_subclass or _is_wrapped(tensor) or _is_legacy_batched(tensor)
 
 
 def version_of(tensor: torch.Tensor) -> int:
