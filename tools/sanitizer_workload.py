@@ -158,6 +158,7 @@ def head_step(
     input = (torch.randn(tokens, hidden) * 10).to(dtype).to(DEVICE)
     operands = [input, random((classes, hidden), dtype), random((classes,), dtype)]
     leaves = [tensor.requires_grad_() for tensor in operands[: options.pop("gradients", 3)]]
+    leaves += [scale] if torch.is_tensor(scale := options.get("logit_scale")) else []
     result = function(*operands[:2], target, linear_bias=operands[2], **options)
     read(*([result] if isinstance(result, Tensor) else result))
     if leaves:
@@ -189,6 +190,15 @@ def heads(dtype: torch.dtype) -> None:
             gradients=gradients,
             chunk_size=shape[0] - 3,
         )
+    sweep = {"low_memory": True, "chunk_size": shape[0] // 9 + 1}
+    head_step(flashloss.linear_log_probs, dtype, shape, picks=3, **sweep)
+    for softcap in (None, 64.0):
+        loss(softcap=softcap, **sweep)
+        loss(softcap=softcap, return_stats=True, output="entropy", **sweep)
+        loss(softcap=softcap, reduction="none", label_smoothing=0.1, **sweep)
+    loss(logit_scale=torch.tensor(0.5, device=DEVICE, requires_grad=True))
+    in_parts = partial(flashloss.linear_token_loss, objective=torch.mul, chunk_size=shape[0] // 2)
+    head_step(in_parts, dtype, shape)
     index = torch.tensor([[0, 32, 32], [-1, -1, -1], [5, -1, 7]]).to(DEVICE)
     step(flashloss.log_probs, random((3, 33), dtype), index, softcap=9.0)
 
@@ -198,6 +208,15 @@ def a_ring_that_goes_round() -> None:
     loss = partial(head_step, flashloss.linear_cross_entropy, torch.bfloat16)
     loss((3, 192 * 200, 136), gradients=1)
     loss((3, 192 * 700, 72), gradients=0)  # which uses every slot for a claimed tile again
+
+
+@new_tensors_holding_nan()
+def corrected_exponentials() -> None:
+    """Enough classes that smoothing and the entropy's gradient do without the logits."""
+    loss = partial(head_step, flashloss.linear_cross_entropy, torch.bfloat16, (11, 8197, 8))
+    loss(label_smoothing=0.1)
+    loss(label_smoothing=0.1, chunk_size=4)
+    loss(return_stats=True, output="entropy")
 
 
 def row_operations(dtype: torch.dtype) -> None:
@@ -300,6 +319,7 @@ def main() -> None:
             family(dtype)
     the_rest_of_cross_entropy()
     a_ring_that_goes_round()
+    corrected_exponentials()
     print("workload finished")
 
 

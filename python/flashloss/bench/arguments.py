@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from . import sweep
-from .case import LIBRARIES, PEERS
+from .case import LIBRARIES, ONLY_WHEN_NAMED, PEERS
 from .chart import HEADLINE_CASES
 
 
@@ -83,7 +83,7 @@ def _add_selection(parser: argparse.ArgumentParser, libraries: Sequence[str]) ->
         "--contenders",
         nargs="+",
         choices=LIBRARIES,
-        default=libraries,
+        default=[name for name in libraries if name not in ONLY_WHEN_NAMED],
         help="a case's baseline is always measured too",
     )
     _add_device(parser)

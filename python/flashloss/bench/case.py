@@ -6,8 +6,10 @@ from .workloads.base import Workload
 
 FLOOR = "floor"
 OURS = "flashloss"
-PEERS = ("compile", "liger", "trl", "quack")
+PEERS = ("compile", "liger", "trl", "quack", "unsloth")
 LIBRARIES = ("stock", *PEERS, OURS)
+# Importing it patches torch, transformers and TRL for the whole process.
+ONLY_WHEN_NAMED = ("unsloth",)
 
 
 def library_of(contender: str) -> str:

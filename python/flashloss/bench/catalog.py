@@ -183,12 +183,18 @@ class Catalog:
 
     def _linear(self) -> Iterator[Case]:
         large, medium = self._linear_ce(16384, 4096, 128256), self._linear_ce(16384, 2048, 128256)
+        small = self._linear_ce(8192, 1024, 151936)
         long = {
             "128k": large,
             "ignored": replace(large, ignored_share=0.75),
             "medium": medium,
             "softcap": replace(medium, softcap=30.0),
             "50k": self._linear_ce(32768, 768, 50304),
+            "152k": small,
+            "262k": self._linear_ce(8192, 640, 262144),
+            "smoothing": replace(small, smoothing=0.1),
+            "learned-scale": replace(small, learns_scale=True),
+            "low-memory": replace(medium, low_memory=True),
         }
         short = {
             "short-512": self._linear_ce(512, 4096, 128256, beside_unfused=True),
@@ -196,13 +202,19 @@ class Catalog:
         }
         for workloads, clock in [(long, _ONE_STEP), (short, WallTime(steps=4, rounds=9))]:
             yield from _group("linear", "linear-", workloads, clock=clock, baseline=BARE_GEMMS)
+        # The other libraries would hold all of these logits, or half of them.
+        million = self._linear_ce(16384, 512, 2**20, gemm_classes=8448)
+        clock, libraries = WallTime(steps=1, rounds=5), ("liger", "trl", "unsloth", OURS)
+        yield Case("linear-million", "linear", million, clock, BARE_GEMMS, libraries)
 
     def _log_probs(self) -> list[Case]:
         trained = self._linear_log_probs(16384, 2048, 128256)
         workloads = {
             "no-grad": replace(trained, gradients=0),
             "frozen": replace(trained, gradients=1),
+            "frozen-low-memory": replace(trained, gradients=1, low_memory=True),
             "trained": trained,
+            "token-loss": replace(trained, as_objective=True),
             "saved": replace(trained, max_saved_bytes=4 * 2**30),
             "short": self._linear_log_probs(4096, 2048, 128256),
             "same-upstream": replace(trained, same_upstream=True),

@@ -12,7 +12,14 @@ import torch
 
 from .case import OURS, library_of
 
-_DISTRIBUTIONS = ("flashloss", "liger-kernel", "quack-kernels", "transformers", "trl")
+_DISTRIBUTIONS = (
+    "flashloss",
+    "liger-kernel",
+    "quack-kernels",
+    "transformers",
+    "trl",
+    "unsloth-zoo",
+)
 _RETIRED_FIELDS = ("target", "target_bytes")  # of a case, in the files of flashloss 0.1.0
 
 

@@ -42,9 +42,13 @@ class ExactLogProbs:
     target: Tensor
     lse: Tensor
     softcap: float | None = None
+    smoothing: float = 0.0  # makes them those of the smoothed target; it takes no softcap
 
     def values(self) -> Tensor:
-        logits = (self.hidden.double() * self.weight[self.target.clamp(min=0)]).sum(1)
+        rows = self.weight[self.target.clamp(min=0)].double()
+        if self.smoothing:
+            rows = rows.lerp(self.weight.mean(0, dtype=torch.float64), self.smoothing)
+        logits = (self.hidden.double() * rows).sum(1)
         return (capped(logits, self.softcap) - self.lse) * (self.target != IGNORE_INDEX)
 
     def mean_loss_upstream(self) -> Tensor:
@@ -77,7 +81,8 @@ class ExactLogProbs:
         logits = capped(self.hidden[tokens].double() @ rows.T, self.softcap)
         is_target = self.target[tokens, None] == classes
         chances = (logits - self.lse[tokens, None]).exp()
-        gradient = (is_target.double() - chances) * upstream[tokens, None]
+        wanted = is_target.double() * (1 - self.smoothing) + self.smoothing / len(self.weight)
+        gradient = (wanted - chances) * upstream[tokens, None]
         return gradient if self.softcap is None else gradient * (1 - (logits / self.softcap) ** 2)
 
 
@@ -92,6 +97,8 @@ class Head:
     # Makes the logits this wide, and draws the targets from their softmax, as in a trained model.
     deviation: float | None = None
     logits_dtype: torch.dtype | None = None  # for flashloss
+    low_memory: bool = False  # likewise
+    gemm_classes: int | None = None  # that the bare GEMMs take at once, if not all
 
     def describe(self) -> str:
         notes = {
@@ -99,6 +106,8 @@ class Head:
             f"softcap {self.softcap}": self.softcap,
             f"deviation {self.deviation}": self.deviation,
             "unrounded logits": self.logits_dtype == torch.float32,
+            "low memory": self.low_memory,
+            "GEMMs in slabs": self.gemm_classes,
         }
         shape = f"{self.tokens} x {self.hidden} x {self.vocabulary} {DTYPE_NAMES[self.dtype]}"
         return ", ".join([shape, *(note for note, applies in notes.items() if applies)])
@@ -130,12 +139,17 @@ class Head:
         hidden, weight, target = self._inputs(device)
         hidden = hidden[target != IGNORE_INDEX]
 
-        def multiply() -> tuple[Tensor, ...]:
-            logits = hidden @ weight.T
-            operands = [(logits, weight), (logits.T, hidden)][: count - 1]
+        def multiply(slab: Tensor) -> tuple[Tensor, ...]:
+            logits = hidden @ slab.T
+            operands = [(logits, slab), (logits.T, hidden)][: count - 1]
             return tuple(left @ right for left, right in operands)
 
-        return multiply
+        def step() -> tuple[Tensor, ...]:
+            for slab in weight.split(self.gemm_classes or self.vocabulary):
+                results = multiply(slab)
+            return results
+
+        return step
 
 
 @functools.cache

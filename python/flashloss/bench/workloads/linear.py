@@ -1,7 +1,7 @@
 """A language model's head and mean loss together, from hidden states to both gradients."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -24,27 +24,42 @@ def _liger_hopper() -> Function:
     return module.LigerFusedLinearCrossEntropySM90Function.apply
 
 
+def _unsloth() -> Function:
+    import unsloth  # noqa: F401  (its head refuses to load without it)
+    from unsloth_zoo.fused_losses import unsloth_fused_ce_loss
+
+    return lambda hidden, weight, target: unsloth_fused_ce_loss(
+        None, hidden[None], weight, None, target[None], shift_labels=False
+    )
+
+
 @dataclass(frozen=True)
 class LinearCrossEntropy(Head):
     beside_unfused: bool = False  # `F.linear` and then flashloss's `cross_entropy`
+    smoothing: float = 0.0
+    learns_scale: bool = False  # one of 1, which the other libraries get through the hidden states
 
     def describe(self) -> str:
-        return f"Linear + CE {super().describe()}"
+        notes = {f"smoothing {self.smoothing}": self.smoothing, "learned scale": self.learns_scale}
+        chosen = (note for note, applies in notes.items() if applies)
+        return ", ".join([f"Linear + CE {super().describe()}", *chosen])
 
     def contenders(self) -> list[Contender]:
-        options = {"softcap": self.softcap, "logits_dtype": self.logits_dtype}
         one_chunk = math.ceil(self.vocabulary / self.hidden)
         contenders = [
             Contender(BARE_GEMMS, lambda: self.bare_gemms, checked=False),
             *stock_and_compiled(self._stock),
             Contender("liger", partial(self._liger, 1)),
-            Contender("liger one chunk", partial(self._liger, one_chunk)),
-            Contender("trl", lambda: self._trl),
-            Contender("flashloss", lambda: partial(flashloss.linear_cross_entropy, **options)),
+            Contender("flashloss", lambda: self._ours),
         ]
-        if self.softcap is None:
+        if self.gemm_classes is None:  # else the logits are too large
+            contenders.append(Contender("liger one chunk", partial(self._liger, one_chunk)))
+        if not self.smoothing:
+            contenders.append(Contender("trl", lambda: self._trl))
+        if self.softcap is None and not self.smoothing:
             contenders.append(Contender("quack", partial(self._quack, scaled_exp=None)))
             contenders.append(Contender("quack row pass", partial(self._quack, scaled_exp=False)))
+            contenders.append(Contender("unsloth", _unsloth))
             if self.tokens % 128 == 0 and self.vocabulary % 256 == 0:  # its tiles
                 contenders.append(Contender("liger sm90", _liger_hopper))
         if self.beside_unfused:
@@ -54,16 +69,42 @@ class LinearCrossEntropy(Head):
     def step(self, function: Function, device: torch.device) -> Step:
         if function == self.bare_gemms:
             return self.bare_gemms(3, device)
-        inputs = self._inputs(device)
-        return loss_and_gradients(partial(function, *inputs), inputs[:2])
+        hidden, weight, target = inputs = self._inputs(device)
+        if not self.learns_scale:
+            return loss_and_gradients(partial(function, *inputs), inputs[:2])
+        scale = torch.ones((), device=device)
+
+        def forward() -> Tensor:
+            if function == self._ours:
+                return function(*inputs, scale)
+            return function(hidden * scale, weight, target)
+
+        return loss_and_gradients(forward, [hidden, weight, scale])
 
     def expected(self, device: torch.device) -> list[Expected]:
-        exact, _ = self.exact(device)
+        exact, softmax = self.exact(device)
+        exact = replace(exact, smoothing=self.smoothing)
         upstream = exact.mean_loss_upstream()
-        return [Expected(exact.values() @ upstream), *exact.sampled_gradients(upstream)]
+        of_scale = [Expected((exact.values() + softmax.entropy) @ upstream)] * self.learns_scale
+        return [Expected(exact.values() @ upstream), *exact.sampled_gradients(upstream), *of_scale]
+
+    def _ours(
+        self, hidden: Tensor, weight: Tensor, target: Tensor, scale: Tensor | float = 1.0
+    ) -> Tensor:
+        return flashloss.linear_cross_entropy(
+            hidden,
+            weight,
+            target,
+            label_smoothing=self.smoothing,
+            logit_scale=scale,
+            softcap=self.softcap,
+            logits_dtype=self.logits_dtype,
+            low_memory=self.low_memory,
+        )
 
     def _stock(self, hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-        return F.cross_entropy(capped(F.linear(hidden, weight).float(), self.softcap), target)
+        logits = capped(F.linear(hidden, weight).float(), self.softcap)
+        return F.cross_entropy(logits, target, label_smoothing=self.smoothing)
 
     def _unfused(self, hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
         return flashloss.cross_entropy(F.linear(hidden, weight), target, softcap=self.softcap)
@@ -77,7 +118,10 @@ class LinearCrossEntropy(Head):
         from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
         return partial(
-            liger_fused_linear_cross_entropy, softcap=self.softcap, chunk_mem_const=chunk_mem_const
+            liger_fused_linear_cross_entropy,
+            label_smoothing=self.smoothing,
+            softcap=self.softcap,
+            chunk_mem_const=chunk_mem_const,
         )
 
     def _quack(self, scaled_exp: bool | None) -> Function:

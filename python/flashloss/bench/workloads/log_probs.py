@@ -1,7 +1,7 @@
 """Each token's log-probability and entropy from a head, as in RL and preference training."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +24,7 @@ class LinearLogProbs(Head):
     same_upstream: bool = False  # for all tokens, as from a mean taken afterwards
     entropy: bool = True  # for logging: it gets no upstream gradient
     max_saved_bytes: int | None = None
+    as_objective: bool = False  # whether flashloss is given the upstream in linear_token_loss
 
     def describe(self) -> str:
         notes = [f"Log-probabilities {super().describe()}", _TRAINED[self.gradients]]
@@ -31,6 +32,8 @@ class LinearLogProbs(Head):
             notes.append("one upstream")
         if self.max_saved_bytes is not None:
             notes.append(f"may save {self.max_saved_bytes / 2**30:g} GiB")
+        if self.as_objective:
+            notes.append("as an objective")
         return ", ".join(notes)
 
     def contenders(self) -> list[Contender]:
@@ -56,7 +59,21 @@ class LinearLogProbs(Head):
             gradients = torch.autograd.grad(log_probs, leaves, upstream) if leaves else ()
             return log_probs, *gradients, *([entropy] if self.entropy else [])
 
-        return forward_and_backward
+        def through_objective() -> tuple[Tensor, ...]:
+            stats = flashloss.linear_token_loss(
+                hidden,
+                weight,
+                target,
+                lambda x, _, each: x * each,
+                upstream,
+                return_stats=True,
+                **self._options(),
+            )
+            gradients = torch.autograd.grad(stats.loss, leaves)
+            return stats.logprob, *gradients, *([stats.entropy] if self.entropy else [])
+
+        is_ours = function == self._ours
+        return through_objective if self.as_objective and is_ours else forward_and_backward
 
     def expected(self, device: torch.device) -> list[Expected]:
         exact, softmax = self.exact(device)
@@ -92,13 +109,10 @@ class LinearLogProbs(Head):
 
     def _ours(self, hidden: Tensor, weight: Tensor, target: Tensor) -> Outputs:
         stats = flashloss.linear_cross_entropy(
-            hidden,
-            weight,
-            target,
-            reduction="none",
-            softcap=self.softcap,
-            logits_dtype=self.logits_dtype,
-            max_saved_bytes=self.max_saved_bytes,
-            return_stats=True,
+            hidden, weight, target, reduction="none", return_stats=True, **self._options()
         )
         return stats.logprob, stats.entropy
+
+    def _options(self) -> dict[str, Any]:
+        names = "softcap", "logits_dtype", "max_saved_bytes", "low_memory"
+        return {name: getattr(self, name) for name in names}
