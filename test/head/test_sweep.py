@@ -7,7 +7,7 @@ import flashloss
 import reference
 from comparison import assert_all_close, assert_same_bits, forbidding_syncs
 from gemms import multiplications, products
-from memory import peak_bytes_on
+from memory import footprint_on, peak_bytes_on
 from problems import (
     all_options,
     every_dtype,
@@ -96,6 +96,12 @@ def test_it_holds_no_float32_copy_of_the_gradient(device, dtype, way):
     flashloss.configure(low_memory=way == "setting")
     step = step_of(input, linear_weight, target, chunk_size=1, **options)
     assert peak_bytes_on(device, step) < 1.3 * linear_weight.nbytes
+
+
+def test_the_cpu_widens_nothing_whole():
+    input, linear_weight, target = trained(4, 2**17, torch.float16, "cpu", 256)
+    peak = footprint_on("cpu", step_of(input, linear_weight, target, chunk_size=2, z_loss=0.1)).peak
+    assert peak < 3 * linear_weight.nbytes + 100 * MIB
 
 
 def test_the_call_overrules_the_setting(device):

@@ -163,6 +163,13 @@ Tensor scale_into(Tensor to, const Tensor& from, const Tensor& factor) {
   };
   const bool keeps_or_narrows =
       from.scalar_type() == to.scalar_type() || from.scalar_type() == real_type(to);
+  if (to.is_cpu() && to.numel() > kWidePiece / 2 && to.size(0) > 1) {
+    // It would widen all of both tensors first.
+    for (const int64_t i : {0, 1}) {
+      scale_into(to.chunk(2)[i], from.chunk(2)[i], by_row ? factor.chunk(2)[i] : factor);
+    }
+    return to;
+  }
   if (!to.is_cuda() || !keeps_or_narrows || !is_aligned(from) || !is_aligned(to)) {
     // With a dimension, the factor has the product taken in its precision.
     return at::mul_out(to, from, by_row ? factor : factor.reshape({1}));

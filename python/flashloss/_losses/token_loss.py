@@ -73,7 +73,7 @@ def _run(
     options: dict[str, Any],
     wants_stats: bool,
 ) -> tuple[Tensor, ...]:
-    operands = [options.get(name) for name in OPERANDS]
+    operands: list[Any] = [options.get(name) for name in OPERANDS]
     is_eager = _is_eager([*operands, target, *per_token])
     needed = head_needs(operands) if is_eager and torch.is_grad_enabled() else [False] * 4
     ignore_index, kept, size, has_own_gemm = options["ignore_index"], None, 0, False

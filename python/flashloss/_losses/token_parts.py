@@ -61,7 +61,7 @@ class _Sums:
             ops._scale_into.default(result, total, factor)
             return result
 
-        def joined(parts: Sequence[Any]) -> Any:
+        def joined(parts: tuple[Any, ...]) -> Any:
             return None if parts[0] is None else torch.cat(parts)
 
         factors = upstream if row_factors[0] is None else joined(row_factors) * upstream
@@ -83,7 +83,8 @@ class InParts(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         input, weight = tensors[:2]
         needed = head_needs(tensors)
-        head = call.head(tensors) | {"linear_weight": weight.to(input.dtype), "chunk_size": size}
+        head = call.head(tensors)
+        head |= {"linear_weight": weight.to(input.dtype), "chunk_size": size}
         head |= {"stats": True, "has_own_gemm": has_own_gemm}
         sums, results = _Sums(), []
         for first in range(0, len(input), size):
@@ -111,7 +112,7 @@ class InParts(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         sums, ctx.sums, needs = ctx.sums, None, ctx.needs_input_grad[3:]
         if upstream is None:
-            gradients = [None] * len(needs)
+            gradients: list[Tensor | None] = [None] * len(needs)
         elif sums is None or torch.is_grad_enabled() or is_batched_or_subclass(upstream):
             del sums
             gradients = _differentiate_again(ctx.call, ctx.saved_tensors[1:], needs, upstream)
@@ -149,7 +150,7 @@ def _differentiate_again(
     creates_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Through aliases, or the gradient of a tied weight would count the input's share too.
-        tensors = [None if each is None else each.view_as(each) for each in saved]
+        tensors: list[Any] = [None if each is None else each.view_as(each) for each in saved]
         input, weight, bias, *others = tensors
         if bias is not None and bias.dtype != torch.float32:
             bias = bias.to(input.dtype)
