@@ -15,28 +15,13 @@ from comparison import assert_all_close, assert_same_bits, forbidding_syncs
 from gemms import multiplications, require_own_gemm
 from memory import footprint_on, peak_bytes_on
 from problems import every_dtype, every_narrow_dtype, head, learned, normal, random_head
-from routes import WAYS, capture, differentiate, run_linear
+from routes import WAYS, capture, check_token_loss, differentiate, run_weighted, weighted
 
 BF16 = torch.bfloat16
 TOKENS, CLASSES, HIDDEN = 60, 301, 24
 PARTS = {"chunk_size": 16}
 FORMS = {"in parts": PARTS, "at once": {}}
 every_form = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-
-
-def weighted(logprob, entropy, of_logprob, of_entropy=None):
-    return of_logprob * logprob + (0 if of_entropy is None else of_entropy * entropy)
-
-
-def run_weighted(tensors, upstream, scale=1.0, **options):
-    """An objective whose gradients are those of `upstream` through the statistics."""
-
-    def function(*operands, **options):
-        return flashloss.linear_token_loss(
-            *operands, weighted, *upstream.values(), return_stats=True, **options
-        )
-
-    return run_linear(*tensors, scale, function=function, **options)
 
 
 @every_dtype
@@ -48,7 +33,6 @@ def test_a_weighted_sum_is_as_exact_as_the_statistics(device, dtype, way, output
     input, _, target = tensors = random_head(TOKENS, CLASSES, dtype, device, HIDDEN)
     wide = torch.promote_types(dtype, torch.float32)
     upstream = {name: normal(TOKENS, wide, device) for name in outputs}
-    garbage = {name: x.masked_fill(target == -100, torch.nan) for name, x in upstream.items()}
     input[target == -100] = torch.nan
     options = {"linear_bias": normal(CLASSES, dtype, device, 1), "logits_dtype": torch.float32}
     if skip:
@@ -56,13 +40,7 @@ def test_a_weighted_sum_is_as_exact_as_the_statistics(device, dtype, way, output
     else:
         options |= {"logit_scale": learned(1.5, dtype, device)}
         options |= {"temperature": learned(0.75, dtype, device)}
-    result = run_weighted(tensors, garbage, -0.25, **options | way)
-    scaled = {name: -0.25 * x for name, x in upstream.items()}
-    expected = reference.linear_cross_entropy(
-        *tensors, scaled, reduction="none", return_stats=True, **options
-    )
-    terms = [expected[name].times(x.double()).map(torch.sum) for name, x in upstream.items()]
-    assert_all_close(result, expected | {"loss": sum(terms[1:], terms[0])})
+    check_token_loss(*tensors, upstream, **options | way)
 
 
 def in_float64(input, linear_weight, target, objective, *per_token):

@@ -10,6 +10,7 @@ import distilling
 import flashloss
 import reference
 from comparison import assert_all_close, loss_scale
+from gemms import has_own_gemm
 from problems import (
     DTYPES,
     LAYOUTS,
@@ -23,6 +24,7 @@ from problems import (
     normal,
     picks_for,
     probabilities_for,
+    random_head,
     uniform,
 )
 from reference import POINTWISE_LOSSES, target_for
@@ -34,6 +36,7 @@ from routes import (
     check_linear,
     check_linear_log_probs,
     check_log_probs,
+    check_token_loss,
     expected_by,
     one_pass,
     random_upstream,
@@ -307,6 +310,29 @@ class Draw:
                 upstream["logprob"] = -0.375
         self.check_head(check_linear, tensors, self.stretch(upstream))
 
+    def check_many_classes(self):
+        """Our own GEMM's exponentials then serve smoothing and the entropy's gradient too."""
+        self.dtype, classes = torch.bfloat16, self.pick("classes", range(8192, 8400))
+        deviation, tokens = self.pick("deviation", (2, 8, 40)), self.pick("tokens", range(1, 70))
+        tensors = random_head(tokens, classes, self.dtype, self.device, 24, deviation)
+        self.language_model_options((tokens,), (0.3, -2.0))
+        self.options.pop("softcap", None)
+        self.learn_scales()
+        self.options["label_smoothing"] = self.pick("label_smoothing", (0.0, 0.1, 1.0))
+        self.maybe_option("chunk_size", (8, 13))
+        self.maybe_option("return_stats", [True])
+        upstream = self.upstream("cross_entropy", tensors[0], self.options | {"dim": -1})
+        self.check_head(check_linear, tensors, self.stretch(upstream))
+
+    def check_linear_token_loss(self):
+        _, _, target = tensors = self.head()
+        del self.options["reduction"]
+        self.scaling_options((0.3, -2.0))
+        self.learn_scales()
+        outputs = self.pick("outputs", (["logprob"], ["logprob", "entropy"]))
+        upstream = {name: normal(target.shape, self.dtype, self.device) for name in outputs}
+        self.check_head(check_token_loss, tensors, self.stretch(upstream))
+
     def picks(self, samples, classes):
         """An index and its upstream gradient, and the options of log-probabilities."""
         del self.options["reduction"]
@@ -392,6 +418,7 @@ class Draw:
 
     def check_any_loss(self):
         own_check = {"linear_cross_entropy": 3, "linear_log_probs": 1, "log_probs": 1}
+        own_check |= {"linear_token_loss": 1, "many_classes": has_own_gemm(self.device) / 2}
         own_check |= {"distillation_loss": 3, "linear_distillation_loss": 1}
         own_check["log_softmax"] = self.device == "cuda" and self.dtype != torch.float64
         shares = {"cross_entropy": 10, "nll_loss": 1.5} | dict.fromkeys(POINTWISE_LOSSES, 0.8)

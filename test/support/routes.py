@@ -226,6 +226,35 @@ def check_linear(input, linear_weight, target, upstream=None, frozen=(), **optio
     return result
 
 
+def weighted(logprob, entropy, of_logprob, of_entropy=None):
+    return of_logprob * logprob + (0 if of_entropy is None else of_entropy * entropy)
+
+
+def run_weighted(tensors, upstream, scale=1.0, **options):
+    """An objective whose gradients are those of `upstream` through the statistics."""
+
+    def function(*operands, **options):
+        return flashloss.linear_token_loss(
+            *operands, weighted, *upstream.values(), return_stats=True, **options
+        )
+
+    return run_linear(*tensors, scale, function=function, **options)
+
+
+def check_token_loss(input, linear_weight, target, upstream, frozen=(), **options):
+    """`upstream` has tensors for "logprob" and perhaps "entropy". Ignored tokens get NaN."""
+    __tracebackhide__ = True
+    tensors = input, linear_weight, target
+    garbage = {name: x.masked_fill(target == -100, torch.nan) for name, x in upstream.items()}
+    result = run_weighted(tensors, garbage, -0.25, frozen=frozen, **options)
+    scaled = {name: -0.25 * x.double() for name, x in upstream.items()}
+    expected = reference.linear_cross_entropy(
+        *tensors, scaled, reduction="none", return_stats=True, **options
+    )
+    terms = [expected[name].times(x.double()).map(torch.sum) for name, x in upstream.items()]
+    assert_all_close(result, expected | {"loss": sum(terms[1:], terms[0])})
+
+
 def assert_gradient_value(got, expected):
     """Compares a head's gradient, which its GEMMs' operands have rounded, with exact numbers."""
     __tracebackhide__ = True
