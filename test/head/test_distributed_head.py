@@ -131,6 +131,14 @@ def a_float32_bias(device):
         compare(head(9, sum(sizes), dtype, device), my_span(sizes), linear_bias=bias)
 
 
+def many_classes(device):
+    """Enough for our own GEMM to smooth its exponentials."""
+    sizes = [8200, 70, 0][: dist.get_world_size()]
+    tensors = random_head(9, sum(sizes), torch.bfloat16, device, 24)
+    for way in WAYS.values():
+        compare(tensors, my_span(sizes), label_smoothing=0.2, **way)
+
+
 def all_ranks_get_the_same_bits(device):
     sizes = [700, 33, 400][: dist.get_world_size()]
     tensors = random_head(9, sum(sizes), torch.bfloat16, device, 24)
@@ -303,6 +311,7 @@ CHECKS = (
     padded_shards,
     a_maximum_far_above_the_target_on_another_rank,
     a_float32_bias,
+    many_classes,
     all_ranks_get_the_same_bits,
     three_gemms,
     other_derivatives_are_refused,

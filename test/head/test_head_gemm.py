@@ -148,22 +148,30 @@ def test_exponentials_that_are_corrected_afterwards(cuda, way, classes, deviatio
     check_linear(*tensors, label_smoothing=1.0, logit_scale=learned(-0.5, BF16, device), **options)
     check_linear(*tensors, {"entropy": upstream["entropy"]}, **stats)
     check_linear(*tensors, upstream, label_smoothing=0.1, **stats)
+    options["linear_bias"][-1] = -torch.inf
+    tensors[2].clamp_(max=classes - 2)
+    assert check_linear(*tensors, label_smoothing=0.1, **options)["loss"].isinf()
 
 
 @pytest.mark.parametrize("output", ["loss", "entropy"])
 @pytest.mark.parametrize("deviation", [0.1, 2.0, 12.0])
-def test_a_correction_is_as_exact_as_a_pass_over_the_logits(cuda, output, deviation):
-    """By each row's norm, where the reference would allow for rounded logits."""
+def test_a_correction_errs_as_a_logit_that_is_off_by_half_an_epsilon(cuda, output, deviation):
+    """The reference would allow for far more, where the logits are large."""
     require_own_gemm(cuda)
-    tensors = random_head(300, 8200, BF16, cuda, 64, deviation)
+    input, linear_weight, target = tensors = random_head(300, 8200, BF16, cuda, 64, deviation)
     options = {"label_smoothing": 0.5, "reduction": "none", "return_stats": True}
-    upstream = {output: normal(300, BF16, cuda)}
-    result = run_linear(*tensors, upstream, **options)
-    expected = reference.linear_cross_entropy(*tensors, upstream, **options)
-    for name in ("grad_input", "grad_linear_weight"):
-        errors = (result[name] - expected[name].value).norm(dim=1)
-        sizes = expected[name].value.norm(dim=1)
-        assert (errors <= 2 * torch.finfo(BF16).eps * sizes.maximum(sizes.median())).all(), name
+    upstream = normal(300, BF16, cuda)
+    result = run_linear(*tensors, {output: upstream}, **options)
+    expected = reference.linear_cross_entropy(*tensors, {output: upstream}, **options | UNROUNDED)
+    hidden, weight = input.double(), linear_weight.double()
+    moved = (hidden @ weight.T).softmax(1) * (upstream.abs() * (target >= 0))[:, None]
+    moved *= torch.finfo(BF16).eps / 2 / torch.finfo(torch.float32).eps
+    for name, slack in [
+        ("grad_input", moved @ weight.abs()),
+        ("grad_linear_weight", moved.T @ hidden.abs()),
+    ]:
+        expected[name] = reference.Exact(expected[name].value, expected[name].slack + slack)
+    assert_all_close(result, expected)
 
 
 @every_way

@@ -130,7 +130,7 @@ def test_the_backward_follows_the_setting_of_its_forward(device):
 
 @pytest.mark.parametrize("picks", [None, 3])
 def test_so_many_classes_that_the_forward_takes_slabs_too(device, picks):
-    tokens, classes = 70, 2**19 + 5
+    tokens, classes = 70, 2**19 + 8
     input, linear_weight, _ = random_head(tokens, classes, torch.float64, device, 2)
     index = picks_for((tokens,), classes, picks, device).clamp(min=0)
     upstream = normal(index.shape, torch.float64, device)
@@ -171,7 +171,8 @@ def test_it_needs_no_host(cuda, dtype, sweep):
     graph, replayed = capture(lambda: run_linear(*tensors, **sweep))
     graph.replay()
     with forbidding_syncs():
-        assert_same_bits(run_linear(*tensors, **sweep), replayed)
+        eager = run_linear(*tensors, **sweep)
+    assert_same_bits(eager, replayed)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

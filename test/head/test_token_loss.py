@@ -260,7 +260,8 @@ def test_in_a_cuda_graph(cuda, form):
     graph, replayed = capture(lambda: run_weighted(tensors, {"logprob": each}, **form))
     graph.replay()
     with forbidding_syncs():
-        assert_same_bits(run_weighted(tensors, {"logprob": each}, **form), replayed)
+        eager = run_weighted(tensors, {"logprob": each}, **form)
+    assert_same_bits(eager, replayed)
 
 
 @pytest.mark.parametrize("tokens", [(), (0,), (3,)], ids=str)

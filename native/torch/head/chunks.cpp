@@ -19,12 +19,11 @@ int64_t tokens_in_a_chunk(const Plan& plan, const Pass& pass, int64_t tokens) {
 }
 
 // The loss's gradient, and the other two GEMMs. A row's factor moves out of each, into its small
-// operand or its small result. So does its offset, for which `weight_total` is the sum of the rows.
-void add_gradients(Chunk& chunk, const Tensor& weight, const Tensor& weight_total,
-                   const Sums& sums) {
+// operand or its small result. So does its offset.
+void add_gradients(Chunk& chunk, const Linear& linear, const Sums& sums) {
   const Plan& plan = chunk.plan;
   const TokenRange& tokens = chunk.tokens;
-  const Tensor& hidden = chunk.hidden;
+  const Tensor &hidden = chunk.hidden, &weight = linear.weight;
   const int64_t count = tokens.count();
   // An odd vocabulary's sum is made in two parts, and should be rounded once.
   const bool sums_in_place =
@@ -63,7 +62,7 @@ void add_gradients(Chunk& chunk, const Tensor& weight, const Tensor& weight_tota
   }
   if (sums.input.defined()) {
     Tensor rows = sums_in_place ? own_rows : hidden.new_empty(hidden.sizes(), real_type(hidden));
-    if (offsets.defined()) at::mul_out(rows, offsets, weight_total);
+    if (offsets.defined()) at::mul_out(rows, offsets, linear.weight_total());
     multiply_into(rows, matrix, weight, kInnerDim, offsets.defined());
     if (!sums_in_place) tokens.put(sums.input, rows);
     if (factors.defined()) tokens.put(sums.token_factors, factors);
@@ -84,9 +83,6 @@ Sums run_chunks(const Plan& plan, Pass pass) {
     sums = new_sums(plan, pass.is_final, pass.is_final && all.count() <= size, pass.weight_sum);
     start_sums(plan, all, sums, *pass.upstream);
   }
-  const Tensor weight_total = sums.input.defined() && plan.smooths_apart()
-                                  ? linear.weight.sum(0, false, at::kFloat)
-                                  : Tensor();
   const bool works_in_kept = memory.matrix.defined() && (!pass.knows_matrix || pass.may_overwrite);
   Tensor matrix, shifts;
   if (!works_in_kept && (pass.upstream || !plan.backend->summarizes))
@@ -114,7 +110,7 @@ Sums run_chunks(const Plan& plan, Pass pass) {
     if (!pass.knows_matrix) gemm(chunk);
     if (!pass.knows_summaries) plan.loss->share(chunk);
     if (pass.upstream) {
-      add_gradients(chunk, linear.weight, weight_total, sums);
+      add_gradients(chunk, linear, sums);
     } else {
       plan.loss->summarize(chunk);
     }

@@ -38,8 +38,14 @@ Tensor terms_of(const Chunk& chunk) {
 }
 
 Gemm prepare_hopper_gemm(const Plan& plan, const Linear& linear) {
-  return [&plan, whole = with_aligned_rows(linear.weight), bias = padded(linear.bias),
-          soft_targets = padded(soft_targets_of(plan.head))](Chunk& chunk) {
+  // Even smoothing needs only each row's mean logit, which the epilogue need not find.
+  const bool takes_totals = plan.head.problem.options.label_smoothing != 0 &&
+                            smooths_exponentials(plan.head) && plan.contents != Contents::kGradient;
+  return [&plan, &linear, takes_totals, whole = with_aligned_rows(linear.weight),
+          bias = padded(linear.bias),
+          soft_targets = takes_totals ? Tensor() : padded(soft_targets_of(plan.head)),
+          mean_bias = takes_totals && linear.bias.defined() ? linear.bias.mean(at::kDouble)
+                                                            : Tensor()](Chunk& chunk) {
     const Tensor hidden = with_aligned_rows(chunk.hidden);
     const Tensor weight = whole.narrow(0, chunk.first_class, chunk.classes);
     const auto by_class = [&](const Tensor& values) {
@@ -65,11 +71,15 @@ Gemm prepare_hopper_gemm(const Plan& plan, const Linear& linear) {
         .weight_pitch = weight.stride(0),
         .bias = by_class(bias),
         .soft_targets = by_class(soft_targets),
+        .soft_share =
+            float(chunk.problem.options.label_smoothing / double(total_classes(plan.head))),
+        .weight_total = takes_totals ? linear.weight_total().const_data_ptr<float>() : nullptr,
+        .mean_bias = static_cast<const double*>(read_address(mean_bias)),
         .targets = bind_targets(binding, chunk.problem.target, chunk.problem.options.ignore_index,
                                 total_classes(plan.head)),
         .first_class = chunk.shard.first_class,
         .scaling_options = bind_scaling(binding, chunk.problem.options),
-        .tracks_stats = chunk.plan.tracks_stats,
+        .tracks_stats = plan.tracks_stats,
         .finds_leaders = plan.tracks_stats && !plan.scales_by_summaries,
         .output = !matrix.defined()         ? Output::kNothing
                   : terms.defined()         ? Output::kGradient

@@ -44,12 +44,22 @@ struct Linear {
   // Up to `count` of its classes.
   Linear slab(int64_t first, int64_t count) const {
     Linear part = *this;
+    part.total_.reset();
     part.weight = weight.slice(0, first, first + count);
     if (bias.defined()) part.bias = bias.slice(0, first, first + count);
     return part;
   }
 
   void apply(const Tensor& hidden, Tensor logits) const;
+
+  // The sum of the weight's rows, which the first use computes.
+  const Tensor& weight_total() const {
+    if (!total_.defined()) total_ = weight.sum(0, false, real_type(weight));
+    return total_;
+  }
+
+ private:
+  mutable Tensor total_;
 };
 
 // The matrix, or else a copy, with rows that start on packs if they are whole packs.

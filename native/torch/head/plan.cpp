@@ -8,16 +8,10 @@
 namespace flashloss::head {
 namespace {
 
-constexpr int64_t kSmallestChunkBytes = 512 << 20, kLargestChunkBytes = 1 << 30;  // for each head
+constexpr int64_t kSmallestChunkBytes = 800 << 20, kLargestChunkBytes = 1 << 30;  // for each head
 constexpr int64_t kSlabBytes = 384 << 20, kLowMemoryBytes = 256 << 20;
 // A sweep takes the tokens of this many chunks together, so that its slabs do not get narrow.
 constexpr int64_t kChunksInASlab = 8;
-
-// Whether exponentials can give the gradient of a call's smoothing, if it has any.
-bool smooths_exponentials(const Head& head) {
-  return head.problem.options.label_smoothing == 0 ||
-         (may_correct_exponentials(head) && !head.problem.weight.defined());
-}
 
 bool suits_hopper_gemm(const Head& head) {
   const LinearProblem& problem = head.problem;
@@ -173,13 +167,18 @@ Plan plan_call(const Head& head, const Needs& needed, const Occasion& occasion) 
   return plan;
 }
 
-// The correction errs by about as much as rounding the logits would, so the call must allow that.
-// With few classes, a pass over the logits takes no longer.
+// A rounded exponential is that of a logit which is off by up to 2^-8, so the call must allow
+// rounding. With few classes, a pass over the logits takes no longer.
 bool may_correct_exponentials(const Head& head) {
   constexpr int64_t kManyClasses = 8192;
   const LinearProblem& problem = head.problem;
   return !problem.chunks.logits_dtype && !problem.options.softcap &&
          TORCH_STATICALLY_KNOWN_TRUE(sym_total_classes(head).sym_ge(kManyClasses));
+}
+
+bool smooths_exponentials(const Head& head) {
+  return head.problem.options.label_smoothing == 0 ||
+         (may_correct_exponentials(head) && !head.problem.weight.defined());
 }
 
 bool wants_low_memory(const Head& head) {
@@ -189,8 +188,12 @@ bool wants_low_memory(const Head& head) {
 int64_t Plan::even_chunk(int64_t tokens, int64_t most) const {
   if (head.problem.chunks.chunk_size) return chunk_tokens;
   const int64_t chunks = std::max<int64_t>(core::divide_up(tokens, most), 1);
-  return std::min(
-      most, std::max<int64_t>(core::divide_up(tokens, chunks * kWholeTiles), 1) * kWholeTiles);
+  // The library has the best choice of kernels for round sizes.
+  for (const int64_t step : {4 * kWholeTiles, kWholeTiles}) {
+    const int64_t size = std::max<int64_t>(core::divide_up(tokens, chunks * step), 1) * step;
+    if (size <= most) return size;
+  }
+  return most;
 }
 
 std::pair<Tensor, Tensor> Plan::new_rows(const c10::SymInt& tokens) const {

@@ -13,7 +13,7 @@ struct Backend {
   const char* name;
   // Whether it fills in cross entropy's summaries too, and can do without a matrix.
   bool summarizes;
-  Gemm (*prepare)(const Plan& plan, const Linear& linear);
+  Gemm (*prepare)(const Plan& plan, const Linear& linear);  // which both outlive the result
 };
 extern const Backend kLibraryGemm, kHopperGemm;
 
@@ -102,6 +102,8 @@ Plan plan_call(const Head& head, const Needs& needed, const Occasion& occasion);
 
 // Whether stored exponentials may serve smoothing and the entropy's gradient too.
 bool may_correct_exponentials(const Head& head);
+// Whether they serve this call's smoothing, if it has any.
+bool smooths_exponentials(const Head& head);
 
 // The call's own choice, or else the setting.
 bool wants_low_memory(const Head& head);

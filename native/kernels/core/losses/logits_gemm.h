@@ -25,6 +25,10 @@ struct LogitsGemmCall {
   int64_t input_pitch = 0, weight_pitch = 0;
   const float* bias = nullptr;
   const float* soft_targets = nullptr;  // the smoothing's weight on each class
+  // Or else its even share. A row's mean logit then follows from the sum of the weight's rows.
+  float soft_share = 0;
+  const float* weight_total = nullptr;
+  const double* mean_bias = nullptr;
 
   IndexTargets targets;
   int64_t first_class = 0;  // of this shard

@@ -48,6 +48,17 @@ __device__ __forceinline__ Logit logit_of(const LogitsGemmCall& call, int64_t to
   return warp_reduce(sum, Add{}) + Logit{bias, fabsf(bias)};
 }
 
+// The mean of all of a token's logits, by a whole warp.
+__device__ __forceinline__ float mean_logit_of(const LogitsGemmCall& call, int64_t token) {
+  const auto* const input =
+      static_cast<const core::BFloat16*>(call.input) + token * call.input_pitch;
+  float sum = 0;
+#pragma unroll 8
+  for (int at = threadIdx.x % kWarpThreads; at < call.hidden; at += kWarpThreads)
+    sum = fmaf(float(input[at]), call.weight_total[at], sum);
+  return warp_reduce(sum, Add{}) / call.classes + (call.mean_bias ? float(*call.mean_bias) : 0);
+}
+
 // A warp to each token.
 __global__ void __launch_bounds__(kBlockThreads)
     prepare(const __grid_constant__ LogitsGemmCall call, Workspace workspace) {
@@ -67,8 +78,9 @@ __global__ void __launch_bounds__(kBlockThreads)
   const bool has_target = label.kept && uint64_t(column) < uint64_t(call.classes);
   // Any hint gives right results, unless it is far above the row's maximum. So it comes from a real
   // logit, less what rounding could have added, or else is lower than all.
-  float hint = -float(core::kInfinity);
+  float hint = -float(core::kInfinity), mean = 0;
   if (token < call.tokens) {
+    if (call.weight_total) mean = mean_logit_of(call, token);
     const Logit logit = logit_of(call, token, has_target ? column : 0);
     const float lowered = logit.value * scaling.direction - logit.magnitude * 0x1p-12f;
     const double exponent =
@@ -79,6 +91,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
   if (threadIdx.x % kWarpThreads != 0) return;
   workspace.hints[token] = hint;
+  workspace.mean_logits[token] = mean;
   workspace.target_columns[token] = has_target ? int(column) : -1;
 }
 
@@ -171,6 +184,11 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
   if (part == 0 && token < call.tokens) {
     if (workspace.target_columns[token] >= 0) total.target_logit = workspace.target_logits[token];
+    if (call.weight_total) {
+      const float mass = total.sums.soft_mass = call.soft_share * call.classes;
+      const float mean = workspace.mean_logits[token] * scaling.direction;
+      total.sums.soft_gaps = mass * (total.max - mean);
+    }
     static_cast<Summary*>(call.summaries)[token] = total;
     if (call.shifts) {
       hints[own] = workspace.hints[token];
@@ -205,12 +223,13 @@ void launch_all(const Launch& launch, const LogitsGemmCall& call) {
   const size_t field_words = size_t(workspace.soft_field + 2 * bool(call.soft_targets)) *
                              workspace.class_tiles * workspace.field_pitch;
   const Scratch scratch =
-      launch.allocate(tokens * sizeof(int) + (2 * tokens + field_words) * sizeof(float) +
+      launch.allocate(tokens * sizeof(int) + (3 * tokens + field_words) * sizeof(float) +
                       sizeof(OrientedScaling) + sizeof(unsigned));
   workspace.hints = static_cast<float*>(scratch.get());
   workspace.target_columns = reinterpret_cast<int*>(workspace.hints + tokens);
   workspace.target_logits = reinterpret_cast<float*>(workspace.target_columns + tokens);
-  workspace.fields = workspace.target_logits + tokens;
+  workspace.mean_logits = workspace.target_logits + tokens;
+  workspace.fields = workspace.mean_logits + tokens;
   workspace.scaling = reinterpret_cast<OrientedScaling*>(workspace.fields + field_words);
   workspace.claimed_tiles = reinterpret_cast<unsigned*>(workspace.scaling + 1);
 

@@ -35,15 +35,15 @@ class SoftmaxEpilogue : public Fragment {
 #pragma unroll
     for (int i = 4; i < kValues; ++i) best[i % 4] = core::at_least(x_[i], best[i % 4]);
     Row rows[2];
+    int leaders[2] = {};
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float own = core::at_least(best[2 * row], best[2 * row + 1]);
       rows[row] = Row(scaling, in_row(own, [](float a, float b) { return core::at_least(a, b); }),
                       fact_of(row, facts.hint, first_lane));
-      store_field(kBestLogit, row, rows[row].best);
       store_target_logit(row, fact_of(row, facts.target_column, first_lane) - first_class_,
                          scaling.direction);
-      if (kStats && call_.finds_leaders) store_leader(row, rows[row]);
+      if (kStats && call_.finds_leaders) leaders[row] = find_leader(row, rows[row]);
     }
     if (call_.soft_targets) sum_soft_targets(scaling, rows);
     if (rows[0].is_far || rows[1].is_far) {
@@ -73,13 +73,16 @@ class SoftmaxEpilogue : public Fragment {
                        rows[row_of(i)].to_shift);
       });
     }
+    // Last, since the fence before a box's copy would wait for these stores.
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float top = rows[row].exponential(scaling, rows[row].max);
       const float total = in_row(sums[2 * row] + sums[2 * row + 1], Add{});
       const float per_top = core::hardware_reciprocal(top);
+      store_field(kBestLogit, row, rows[row].best);
       store_field(kExcess, row, excess_of(row, rows[row], total, top) * per_top);
       if constexpr (kStats) store_field(kExpGaps, row, in_row(exp_gaps[row], Add{}) * per_top);
+      if (kStats && call_.finds_leaders) store_field(kLeader, row, __int_as_float(leaders[row]));
     }
   }
 
@@ -155,7 +158,7 @@ class SoftmaxEpilogue : public Fragment {
   }
 
   // The tile's first class with the best logit. That is NaN if any logit is.
-  __device__ __forceinline__ void store_leader(int row, const Row& facts) const {
+  __device__ __forceinline__ int find_leader(int row, const Row& facts) const {
     int leader = kTileClasses;
     if (facts.may_lead) {
 #pragma unroll
@@ -163,8 +166,7 @@ class SoftmaxEpilogue : public Fragment {
         if (row_of(i) == row && ((x_[i] == facts.best) | (x_[i] != x_[i]))) leader = column_of(i);
       }
     }
-    leader = in_row(leader + lane() % 4 * 2, [](int a, int b) { return min(a, b); });
-    store_field(kLeader, row, __int_as_float(leader));
+    return in_row(leader + lane() % 4 * 2, [](int a, int b) { return min(a, b); });
   }
 
   __device__ __forceinline__ void sum_soft_targets(const OrientedScaling& scaling,

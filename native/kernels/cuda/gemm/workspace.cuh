@@ -57,6 +57,7 @@ struct Workspace {
   float* hints;             // whole numbers, or minus infinity
   int* target_columns;      // -1 if the target is ignored, or another shard's
   float* target_logits;
+  float* mean_logits;  // for even smoothing
   float* fields;
 
   __device__ __forceinline__ float& field(int which, int tile, int token) const {
