@@ -12,9 +12,10 @@ int64_t tokens_in_a_chunk(const Plan& plan, const Pass& pass, int64_t tokens) {
   // Without a matrix, the summaries of the tiles take at most a sixteenth of its bytes.
   const bool has_matrix =
       pass.upstream || pass.memory.matrix.defined() || !plan.backend->summarizes;
-  const int64_t most = has_matrix || plan.loss->spans_ranks
-                           ? plan.chunk_tokens
-                           : std::clamp(kChunkTokens, plan.chunk_tokens, 16 * plan.chunk_tokens);
+  const int64_t most =
+      has_matrix || plan.loss->spans_ranks
+          ? plan.chunk_tokens
+          : std::max(plan.chunk_tokens, 16 * std::min(plan.chunk_tokens, kChunkTokens / 16));
   return plan.even_chunk(tokens, most);
 }
 

@@ -94,6 +94,15 @@ bool suits_sweep(const Plan& plan, const c10::SymInt& tokens) {
          (plan.needed[kOfWeight] && !TORCH_STATICALLY_KNOWN_TRUE(has_few_classes));
 }
 
+// Whether a call should rather compute its logits again than sum its gradients early.
+bool shuns_sums(const Plan& plan, const c10::SymInt& tokens) {
+  const bool saves_memory =
+      wants_low_memory(plan.head) && plan.needed[kOfWeight] && plan.loss->is_cross_entropy;
+  // One chunk needs no sum either.
+  if (TORCH_STATICALLY_KNOWN_TRUE(tokens.sym_le(plan.chunk_tokens))) return saves_memory;
+  return (saves_memory || has_short_chunks(plan)) && suits_sweep(plan, tokens);
+}
+
 bool may_keep_matrix(const Plan& plan, const c10::SymInt& tokens) {
   if (!plan.loss->is_cross_entropy || plan.chunk_tokens == 0) return false;
   const LinearProblem& problem = plan.head.problem;
@@ -109,12 +118,7 @@ std::pair<Work, Guess> early_work(const Plan& plan, const c10::SymInt& tokens, b
   const bool is_frozen = plan.needed == Needs{true}, is_reduced = options.reduction != "none";
   const bool has_one_output = !plan.head.stats && plan.loss->has_one_value_a_token;
   const bool has_one_upstream = has_one_output && is_reduced;
-  // A sweep is worth its GEMM here. Few tokens make one chunk, which needs no sum either.
-  if (plan.loss->is_cross_entropy &&
-      (wants_low_memory(plan.head) && plan.needed[kOfWeight]
-           ? suits_sweep(plan, tokens) ||
-                 TORCH_STATICALLY_KNOWN_TRUE(tokens.sym_le(plan.chunk_tokens))
-           : has_short_chunks(plan) && suits_sweep(plan, tokens))) {
+  if (shuns_sums(plan, tokens)) {
     return {may_keep_matrix(plan, tokens) ? Work::kKeepMatrix : Work::kNothing, Guess::kNone};
   }
   if (is_frozen && has_one_output) return {Work::kSumForLoss, Guess::kNone};

@@ -218,7 +218,7 @@ void launch_all(const Launch& launch, const LogitsGemmCall& call) {
   Workspace workspace{int(core::divide_up(summarized, kClusterTokens)) * kClusterTokens,
                       int(core::divide_up(summarized, kMergingTokens)) * kMergingTokens,
                       int(core::divide_up(call.classes, kTileClasses)),
-                      kExpGaps + call.tracks_stats + call.finds_leaders};
+                      kExpGaps + 2 * call.tracks_stats};
   const size_t tokens = workspace.padded_tokens;
   const size_t field_words = size_t(workspace.soft_field + 2 * bool(call.soft_targets)) *
                              workspace.class_tiles * workspace.field_pitch;

@@ -45,6 +45,8 @@ class SoftmaxEpilogue : public Fragment {
                          scaling.direction);
       if (kStats && call_.finds_leaders) leaders[row] = find_leader(row, rows[row]);
     }
+    const float own_best = own({rows[0].best, rows[1].best});
+    const float own_leader = own({__int_as_float(leaders[0]), __int_as_float(leaders[1])});
     if (call_.soft_targets) sum_soft_targets(scaling, rows);
     if (rows[0].is_far || rows[1].is_far) {
       for_each([&](int row, int, float& x) { x -= rows[row].is_far ? rows[row].max : 0; });
@@ -73,17 +75,18 @@ class SoftmaxEpilogue : public Fragment {
                        rows[row_of(i)].to_shift);
       });
     }
-    // Last, since the fence before a box's copy would wait for these stores.
+    float excesses[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float top = rows[row].exponential(scaling, rows[row].max);
       const float total = in_row(sums[2 * row] + sums[2 * row + 1], Add{});
       const float per_top = core::hardware_reciprocal(top);
-      store_field(kBestLogit, row, rows[row].best);
-      store_field(kExcess, row, excess_of(row, rows[row], total, top) * per_top);
-      if constexpr (kStats) store_field(kExpGaps, row, in_row(exp_gaps[row], Add{}) * per_top);
-      if (kStats && call_.finds_leaders) store_field(kLeader, row, __int_as_float(leaders[row]));
+      excesses[row] = excess_of(row, rows[row], total, top) * per_top;
+      if constexpr (kStats) exp_gaps[row] = in_row(exp_gaps[row], Add{}) * per_top;
     }
+    // Last, since the fence before a box's copy would wait for these stores.
+    store_fields(kBestLogit, own_best, own(excesses));
+    if constexpr (kStats) store_fields(kExpGaps, own(exp_gaps), own_leader);
   }
 
  private:
@@ -128,9 +131,16 @@ class SoftmaxEpilogue : public Fragment {
     return warp_reduce(value, op, 4);
   }
 
-  __device__ __forceinline__ void store_field(int which, int row, float value) const {
-    if (lane() % 4 == 0 && token(row) < workspace_.field_pitch)
-      workspace_.field(which, tile_, token(row)) = value;
+  // Of two rows' values, the one that this lane stores.
+  static __device__ __forceinline__ float own(const float (&by_row)[2]) {
+    return lane() % 2 ? by_row[1] : by_row[0];
+  }
+
+  // The four lanes that share two rows store a field and the next one of each.
+  __device__ __forceinline__ void store_fields(int field, float first, float second) const {
+    const int token = this->token(lane() % 2), is_second = lane() / 2 % 2;
+    if (token < workspace_.field_pitch)
+      workspace_.field(field + is_second, tile_, token) = is_second ? second : first;
   }
 
   // The pitch is even, so a pair that starts within the row may be stored whole.
@@ -180,12 +190,8 @@ class SoftmaxEpilogue : public Fragment {
       if (soft != 0)
         gaps[row] = fmaf(soft, rows[row].max - scaling.score<kCapped>(x_[i]).value, gaps[row]);
     }
-    mass = in_row(mass, Add{});
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      store_field(workspace_.soft_field, row, mass);
-      store_field(workspace_.soft_field + 1, row, in_row(gaps[row], Add{}));
-    }
+    store_fields(workspace_.soft_field, in_row(mass, Add{}),
+                 own({in_row(gaps[0], Add{}), in_row(gaps[1], Add{})}));
   }
 
   // The exponentials' total less the greatest. In a confident row that difference would lose the
