@@ -164,7 +164,11 @@ def test_a_correction_errs_as_a_logit_that_is_off_by_half_an_epsilon(cuda, outpu
     result = run_linear(*tensors, {output: upstream}, **options)
     expected = reference.linear_cross_entropy(*tensors, {output: upstream}, **options | UNROUNDED)
     hidden, weight = input.double(), linear_weight.double()
-    moved = (hidden @ weight.T).softmax(1) * (upstream.abs() * (target >= 0))[:, None]
+    logs = (hidden @ weight.T).log_softmax(1)
+    # How fast a class's gradient changes with its logit.
+    moved = logs.exp() * (upstream.abs() * (target >= 0))[:, None]
+    if output == "entropy":
+        moved *= 1 + (logs - (logs.exp() * logs).sum(1, keepdim=True)).abs()
     moved *= torch.finfo(BF16).eps / 2 / torch.finfo(torch.float32).eps
     for name, slack in [
         ("grad_input", moved @ weight.abs()),
