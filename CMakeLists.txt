@@ -60,7 +60,12 @@ if(NVCC)
   # Apart, since one glob would sort the two by where the folders happen to be.
   file(GLOB generated_kernel_sources ${generated}/cuda/*.cu)
   list(APPEND kernel_sources ${generated_kernel_sources})
-  list(REMOVE_ITEM kernel_sources ${gemm_sources})
+  # The narrow head's kernels use those instructions where they exist, and others elsewhere.
+  file(GLOB narrow_sources CONFIGURE_DEPENDS native/kernels/cuda/narrow/*.cu)
+  list(TRANSFORM ARCHITECTURE_FLAGS REPLACE "arch=.*,code=sm_90$" "arch=compute_90a,code=sm_90a"
+       OUTPUT_VARIABLE narrow_flags)
+  set_property(SOURCE ${narrow_sources} PROPERTY COMPILE_OPTIONS ${narrow_flags})
+  list(REMOVE_ITEM kernel_sources ${gemm_sources} ${narrow_sources})
   unite_for_an_install(kernel_sources)
   set_property(SOURCE ${kernel_sources} ${gemm_sources}
                PROPERTY COMPILE_OPTIONS ${ARCHITECTURE_FLAGS})
@@ -71,7 +76,7 @@ if(NVCC)
   else()
     list(FILTER gemm_sources INCLUDE REGEX /without_hopper.cu$)
   endif()
-  add_device_library(flashloss_kernels ${kernel_sources} ${gemm_sources})
+  add_device_library(flashloss_kernels ${kernel_sources} ${gemm_sources} ${narrow_sources})
 
   add_library(flashloss_cuda SHARED $<TARGET_OBJECTS:cuda_launchers>)
   target_link_libraries(flashloss_cuda PRIVATE

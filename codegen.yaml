@@ -121,6 +121,12 @@
 - kernel: logits_gemm(LogitsGemmCall)
   backends: CUDA
 
+- kernel: narrow_forward(NarrowCall)
+  backends: CUDA
+
+- kernel: narrow_backward(NarrowCall)
+  backends: CUDA
+
 - kernel: scale(ScaleCall)
   backends: CUDA
 

@@ -166,7 +166,7 @@ __device__ __forceinline__ void await_products() {
 template <int N>
 __device__ __forceinline__ void pin(float (&sums)[N]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 #define FLASHLOSS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
