@@ -6,7 +6,7 @@ import pytest
 import torch
 
 DEVICES = ("cpu", "cuda")
-SETTINGS_FOR_TESTS = ("one_pass_min_bytes", "every_log_softmax")
+SETTINGS_FOR_TESTS = ("one_pass_min_bytes", "every_log_softmax", "narrow_min_classes")
 
 
 def pytest_addoption(parser):
@@ -31,6 +31,15 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.xdist_group("large"))
 
 
+def pytest_collection_modifyitems(items):
+    def is_possible(parameters):
+        is_16_bit = getattr(parameters.get("dtype"), "itemsize", 2) == 2
+        is_narrow = parameters.get("each_back_end") == "narrow"
+        return not is_narrow or (is_16_bit and parameters.get("device") != "cpu")
+
+    items[:] = [i for i in items if not hasattr(i, "callspec") or is_possible(i.callspec.params)]
+
+
 @pytest.fixture
 def cuda():
     """The device of a test that has no meaning on a CPU."""
@@ -43,6 +52,19 @@ def cuda():
 def device(request):
     """Runs the test on "cpu" and on "cuda"."""
     return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(params=["general", "narrow"])
+def each_back_end(request, general_head):
+    """Runs a test of small heads again on the kernels for narrow ones, where those exist."""
+    if request.param == "narrow":
+        torch.ops.flashloss._set_setting("narrow_min_classes", 0)
+
+
+@pytest.fixture
+def general_head(isolated_state):
+    """Keeps a narrow head with many classes on the path that the test is about."""
+    torch.ops.flashloss._set_setting("narrow_min_classes", 2**62)
 
 
 @pytest.fixture

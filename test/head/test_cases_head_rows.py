@@ -22,6 +22,7 @@ from problems import (
 )
 from routes import WAYS, assert_gradient_value, by_name, run_linear
 
+pytestmark = pytest.mark.usefixtures("each_back_end")
 ROWS, CLASSES = 27, 389  # two chunks, and three tiles of our own GEMM
 
 

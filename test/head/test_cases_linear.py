@@ -11,6 +11,8 @@ from comparison import assert_close, assert_same_bits, assert_value
 from problems import every_dtype, every_narrow_dtype, every_reduction, head
 from routes import assert_gradient_value, check_linear, every_way, run_linear
 
+pytestmark = pytest.mark.usefixtures("each_back_end")
+
 
 @every_dtype
 def test_per_token_upstream(device, dtype):

@@ -6,6 +6,8 @@ import torch
 from problems import every_narrow_dtype, every_reduction, head
 from routes import check_linear
 
+pytestmark = pytest.mark.usefixtures("each_back_end")
+
 
 @every_narrow_dtype
 @every_reduction

@@ -10,6 +10,7 @@ from comparison import assert_all_close, assert_same_bits
 from problems import every_reduction, head
 from routes import differentiate
 
+pytestmark = pytest.mark.usefixtures("each_back_end")
 BF16 = torch.bfloat16
 WRITES = {"unseen": lambda x: x.data.mul_(0.5), "seen": lambda x: x.detach().mul_(0.5)}
 every_write = pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)

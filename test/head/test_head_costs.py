@@ -20,6 +20,7 @@ from problems import (
 )
 from routes import by_name, run_linear
 
+pytestmark = pytest.mark.usefixtures("general_head")
 TOKENS, KEPT, CHUNK = 1024, 256, 128
 PLENTY = 2**40
 UNREDUCED, FROZEN = {"reduction": "none"}, {"frozen": ["linear_weight"]}

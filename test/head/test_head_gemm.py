@@ -27,6 +27,7 @@ from problems import (
 )
 from routes import capture, check_linear, check_linear_log_probs, every_way, run_linear
 
+pytestmark = pytest.mark.usefixtures("general_head")
 BF16 = torch.bfloat16
 UNROUNDED = {"logits_dtype": torch.float32}
 STATS = UNROUNDED | {"reduction": "none", "return_stats": True}

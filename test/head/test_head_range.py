@@ -10,6 +10,7 @@ from comparison import assert_all_close, loss_scale
 from problems import dtype_name, normal, picks_for, random_head, uniform
 from routes import check_linear, check_linear_log_probs, every_way, run_linear
 
+pytestmark = pytest.mark.usefixtures("each_back_end")
 BF16 = torch.bfloat16
 UNROUNDED = {"logits_dtype": torch.float32}
 TOKENS, CLASSES = 40, 389

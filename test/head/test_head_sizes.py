@@ -9,6 +9,7 @@ import flashloss
 from gemms import products
 from problems import every_reduction, head
 
+pytestmark = pytest.mark.usefixtures("each_back_end")
 CALLS = {
     "loss": flashloss.linear_cross_entropy,
     "statistics": lambda *tensors, **options: (

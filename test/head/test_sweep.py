@@ -21,6 +21,7 @@ from problems import (
 )
 from routes import capture, check_linear, check_linear_log_probs, run_linear
 
+pytestmark = pytest.mark.usefixtures("general_head")
 BF16, MIB = torch.bfloat16, 2**20
 TOKENS, CLASSES = 45, 1003
 # A slab holds the logits of as many tokens as a chunk would, and a block has eight times as many.

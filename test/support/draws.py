@@ -10,7 +10,7 @@ import distilling
 import flashloss
 import reference
 from comparison import assert_all_close, loss_scale
-from gemms import has_own_gemm
+from gemms import has_own_gemm, is_narrow, narrow_heads
 from problems import (
     DTYPES,
     LAYOUTS,
@@ -333,6 +333,28 @@ class Draw:
         upstream = {name: normal(target.shape, self.dtype, self.device) for name in outputs}
         self.check_head(check_token_loss, tensors, self.stretch(upstream))
 
+    def check_narrow_head(self):
+        self.dtype = self.pick("16-bit dtype", DTYPES[:2])
+        tokens, classes = self.pick("sizes", [(self.size(400), self.size(3000))])
+        hidden = self.pick("hidden", [self.random.randint(1, 256)])
+        deviation = self.pick("deviation", (2, 8, 40))
+        input, linear_weight, _ = random_head(
+            tokens, classes, self.dtype, "cuda", hidden, deviation
+        )
+        target = self.labels(input.new_empty(()).expand(tokens, classes), 1, "direct")
+        tensors = self.view("input", input), self.view("linear_weight", linear_weight), target
+        self.language_model_options(target.shape, (0.3, 2.0))
+        self.options.pop("softcap", None)
+        self.options["logits_dtype"] = torch.float32
+        self.maybe_weight("weight", (classes,), broadcasts=False)
+        if dtype := self.pick("bias", (None, self.dtype, torch.float32)):
+            bias = self.options["linear_bias"] = normal((1, classes), dtype, "cuda")[0]
+            self.make_special(bias[None], 1, bias, ("nan",))
+        self.contexts.enter_context(narrow_heads())
+        assert is_narrow(*tensors, **self.options)
+        upstream = self.upstream("cross_entropy", input, self.options | {"dim": -1})
+        self.check_head(check_linear, tensors, self.stretch(upstream))
+
     def picks(self, samples, classes):
         """An index and its upstream gradient, and the options of log-probabilities."""
         del self.options["reduction"]
@@ -421,6 +443,7 @@ class Draw:
         own_check |= {"linear_token_loss": 1, "many_classes": has_own_gemm(self.device) / 2}
         own_check |= {"distillation_loss": 3, "linear_distillation_loss": 1}
         own_check["log_softmax"] = self.device == "cuda" and self.dtype != torch.float64
+        own_check["narrow_head"] = 2 * (self.device == "cuda")
         shares = {"cross_entropy": 10, "nll_loss": 1.5} | dict.fromkeys(POINTWISE_LOSSES, 0.8)
         shares |= own_check
         loss = self.pick("loss", [*shares], [*shares.values()])

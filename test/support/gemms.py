@@ -1,5 +1,6 @@
 """Counts the matrix products of a call, and says where the head has a GEMM of its own."""
 
+import contextlib
 import math
 
 import pytest
@@ -16,6 +17,25 @@ def has_own_gemm(device):
 def require_own_gemm(device):
     if not has_own_gemm(device):
         pytest.skip("needs a GPU that runs our own GEMM")
+
+
+@contextlib.contextmanager
+def narrow_heads():
+    """Makes the kernels for narrow heads serve however few classes."""
+    ops = torch.ops.flashloss
+    earlier = ops._get_setting("narrow_min_classes")
+    ops._set_setting("narrow_min_classes", 0)
+    try:
+        yield
+    finally:
+        ops._set_setting("narrow_min_classes", earlier)
+
+
+def is_narrow(*tensors, return_stats=False, normalizer=None, **options):
+    """Whether the plan gives a training step of `linear_cross_entropy` to those kernels."""
+    needed = [True, True, False, False]
+    plan = torch.ops.flashloss._describe_head_plan(needed, *tensors, stats=return_stats, **options)
+    return "gemm=narrow" in plan.split()
 
 
 def products(function):

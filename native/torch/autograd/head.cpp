@@ -8,6 +8,7 @@
 #include "autograd/formula_parts.h"
 #include "autograd/guess.h"
 #include "head/head.h"
+#include "head/narrow.h"
 
 namespace flashloss::autograd {
 namespace {
@@ -149,9 +150,10 @@ struct HeadLoss : LossOf<HeadLoss> {
                           at::kFloat);
     const auto logits_of = [&](const Tensor& hidden, const Tensor& weight, const Tensor& bias) {
       const head::Linear linear(head, hidden, weight, bias);
-      const at::ScalarType dtype = head.has_own_gemm
-                                       ? ops::real_type(hidden)
-                                       : head::library_logits_dtype(head, hidden, bias);
+      const at::ScalarType dtype =
+          head.has_own_gemm || head::takes_narrow_kernels(head, Work::kNothing)
+              ? ops::real_type(hidden)
+              : head::library_logits_dtype(head, hidden, bias);
       const at::ScalarType of_sum =
           bias.defined() ? c10::promoteTypes(dtype, linear.bias.scalar_type()) : dtype;
       const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);

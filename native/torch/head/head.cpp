@@ -1,6 +1,8 @@
 // The head's forward and backward, for each kind of early work.
 #include "head/head.h"
 
+#include "head/narrow.h"
+
 namespace flashloss::head {
 namespace {
 
@@ -43,6 +45,17 @@ Memory new_memory(const Plan& plan, const Tensor& selection) {
   return memory;
 }
 
+Tensors backward_of_narrow_head(const Head& head, Backward& backward) {
+  const Plan plan = plan_call(head, backward.needed, {.work = Work::kNarrowSum});
+  Memory& memory = backward.memory;
+  if (!backward.has_selection) memory.selection = select_tokens(head);
+  if (backward.done != Work::kNarrowSum) {
+    memory = new_memory(plan, memory.selection);
+    run_narrow_forward(plan, memory, Work::kNarrowSum);
+  }
+  return run_narrow_backward(plan, memory, plan.loss->by_token(backward.upstream));
+}
+
 }  // namespace
 
 std::pair<Tensors, Memory> run_forward(const Plan& plan, Work work, const Tensor& selection) {
@@ -53,7 +66,9 @@ std::pair<Tensors, Memory> run_forward(const Plan& plan, Work work, const Tensor
     std::tie(memory.matrix, memory.shifts) =
         plan.new_rows((selection.defined() ? selection : problem.target).sym_numel());
   }
-  if (!problem.input.is_meta()) {
+  if (plan.backend == &kNarrowKernels) {
+    run_narrow_forward(plan, memory, work);
+  } else if (!problem.input.is_meta()) {
     Pass pass{memory};
     if (is_sum(work)) pass.upstream = stand_in_for(plan, work);
     memory.sums = plan.schedule->run(plan, std::move(pass));
@@ -83,6 +98,7 @@ Work sum_that_serves(const Head& head, const RowUpstream& upstream, const Tensor
 
 Tensors run_backward(const Head& head, Backward backward) {
   const BeneathAutograd guards;
+  if (takes_narrow_kernels(head, backward.done)) return backward_of_narrow_head(head, backward);
   const Work serving = backward.serving_sum;
   Memory& memory = backward.memory;
   const bool through_entropy = backward.upstream.grad_entropy.defined();

@@ -2,6 +2,7 @@
 
 #include "core/base/tuning.h"
 #include "core/rows/scaling.h"
+#include "head/narrow.h"
 #include "ops/device_kernel.h"
 #include "ops/settings.h"
 
@@ -137,6 +138,13 @@ std::pair<Work, Guess> early_work(const Plan& plan, const c10::SymInt& tokens, b
 Plan plan_call(const Head& head, const Needs& needed, const Occasion& occasion) {
   const LinearProblem& problem = head.problem;
   Plan plan{head, needed, loss_of(head)};
+  if (takes_narrow_kernels(head, occasion.work.value_or(Work::kNothing))) {
+    plan.backend = &kNarrowKernels, plan.schedule = &kAllAtOnce;
+    plan.matrix_dtype = plan.summary_dtype = problem.input.scalar_type();
+    const bool works_early = needed != Needs{} && occasion.may_work_early;
+    plan.work = occasion.work.value_or(works_early ? Work::kNarrowSum : Work::kNothing);
+    return plan;
+  }
   plan.matrix_dtype = plan.summary_dtype =
       library_logits_dtype(head, problem.input, problem.linear_bias);
   if (head.has_own_gemm && suits_hopper_gemm(head)) {
@@ -227,8 +235,8 @@ bool may_use_own_gemm(const Head& head) {
 // Of the pass that takes the gradients, in an eager call that ignores no token. With
 // `has_own_gemm`, it is as if the device had one.
 std::string describe_plan(Needs needed, const Head& given) {
-  constexpr const char* kWorkNames[] = {"nothing", "keep_matrix", "sum_for_loss", "sum_for_logprob",
-                                        "sum_over_softmax"};
+  constexpr const char* kWorkNames[] = {"nothing",         "keep_matrix",      "sum_for_loss",
+                                        "sum_for_logprob", "sum_over_softmax", "narrow_sum"};
   constexpr const char* kContentNames[] = {"logits", "exponentials", "gradient"};
   Head head = given;
   head.has_own_gemm |= may_use_own_gemm(head);

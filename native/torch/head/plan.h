@@ -44,6 +44,7 @@ enum class Work : int64_t {
   kSumForLoss,      // all three GEMMs, as if each loss had the upstream gradient 1
   kSumForLogprob,   // likewise for each log-probability
   kSumOverSoftmax,  // for a frozen head: each token's mean of the weight's rows, but for its picks
+  kNarrowSum,       // the like for any head on the narrow kernels, which then need no guess
 };
 
 // What that work assumes of the upstream gradients, and the backward has to check.

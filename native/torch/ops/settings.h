@@ -24,6 +24,8 @@ inline Setting max_saved_bytes{"max_saved_bytes", -1};  // negative if the head 
 inline Setting low_memory{"low_memory", 0};
 // For the tests, which need guesses on small tensors.
 inline Setting one_pass_min_bytes{"one_pass_min_bytes", kOnePassMinBytes};
+// For the tests, which run the narrow kernels on small heads, and the others on large ones.
+inline Setting narrow_min_classes{"narrow_min_classes", kNarrowMinClasses};
 // For the tests and the sweep: the override serves log_softmax even where stock is as fast.
 inline Setting every_log_softmax{"every_log_softmax", 0};
 

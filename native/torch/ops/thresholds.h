@@ -11,6 +11,9 @@ inline constexpr int kSummarizedRowBytes = 4096;
 // Smaller inputs are still in cache at the backward, so a guess would only add a launch.
 inline constexpr int64_t kOnePassMinBytes = 8 << 20;
 
+// With fewer classes, a narrow head has few logits, and its kernels gain little.
+inline constexpr int64_t kNarrowMinClasses = 8192;
+
 // A second derivative is taken in parts, since its formula holds many float32 temporaries.
 inline constexpr int64_t kFormulaPartElements = 1 << 16;
 inline constexpr int64_t kMaxFormulaParts = 16;
