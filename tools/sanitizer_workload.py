@@ -219,6 +219,22 @@ def corrected_exponentials() -> None:
     loss(return_stats=True, output="entropy")
 
 
+def narrow_heads() -> None:
+    """Each width in each dtype: with a last tile in part, in one part and in several."""
+    ops._set_setting("narrow_min_classes", 0)
+    for dtype in (torch.float16, torch.bfloat16):
+        loss = partial(head_step, flashloss.linear_cross_entropy, dtype)
+        for hidden in (56, 72, 200):
+            loss((5, 300, hidden), gradients=0)
+            loss((131, 300, hidden), reduction="none")
+        loss((5, 9, 8))
+        loss((5, 9, 7), gradients=1)
+    # So many blocks that each sweeps all the columns, and uses its stages again.
+    for hidden in (8, 72, 136):
+        for shape in ((700, 128 * 260, hidden), (128 * 260, 700, hidden)):
+            head_step(flashloss.linear_cross_entropy, torch.bfloat16, shape)
+
+
 def row_operations(dtype: torch.dtype) -> None:
     """Their kernel depends on the bytes of all the inputs' rows together."""
     firsts = first_of_each_kernel(2 * dtype.itemsize)
@@ -306,6 +322,7 @@ def held_gradients(dtype: torch.dtype) -> None:
 
 def main() -> None:
     torch.manual_seed(0)
+    ops._set_setting("narrow_min_classes", 2**62)  # until their turn, which is the last
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
         for family in (
             cross_entropy,
@@ -320,6 +337,7 @@ def main() -> None:
     the_rest_of_cross_entropy()
     a_ring_that_goes_round()
     corrected_exponentials()
+    narrow_heads()
     print("workload finished")
 
 

@@ -18,6 +18,7 @@ from .workloads.hugging_face import CausalLmLoss, TrainingStep
 from .workloads.linear import LinearCrossEntropy
 from .workloads.log_probs import LinearLogProbs
 from .workloads.log_softmax import LogSoftmax
+from .workloads.narrow import ATTENTION, NarrowHead
 from .workloads.simple_losses import (
     L1,
     Bce,
@@ -71,6 +72,7 @@ class Catalog:
             *self._small(),
             *self._cpu(),
             *self._linear(),
+            *self._narrow(),
             *self._log_probs(),
             *self._distillation(),
             *self._compiled(),
@@ -206,6 +208,16 @@ class Catalog:
         million = self._linear_ce(16384, 512, 2**20, gemm_classes=8448)
         clock, libraries = WallTime(steps=1, rounds=5), ("liger", "trl", "unsloth", OURS)
         yield Case("linear-million", "linear", million, clock, BARE_GEMMS, libraries)
+
+    def _narrow(self) -> list[Case]:
+        tokens, classes, *widths = self._shape(16384, 2**20, 64, 128, 256)
+        workloads = {
+            name: NarrowHead(tokens, hidden, classes)
+            for name, hidden in zip(("64", "128", "256"), widths, strict=True)
+        }
+        workloads["64-fp16"] = replace(workloads["64"], dtype=torch.float16)
+        clock = WallTime(steps=1, rounds=7)
+        return _group("narrow", "narrow-", workloads, clock=clock, baseline=ATTENTION)
 
     def _log_probs(self) -> list[Case]:
         trained = self._linear_log_probs(16384, 2048, 128256)

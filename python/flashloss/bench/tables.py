@@ -18,6 +18,7 @@ _TITLES = {
     "small": "Small eager calls: wall time over stock's",
     "cpu": "On the CPU: wall time over stock's",
     "linear": "Linear + cross entropy: wall time over the bare GEMMs (peak GiB above the inputs)",
+    "narrow": "Narrow heads: wall time over two attention forwards (peak GiB above the inputs)",
     "log-probs": "Log-probabilities: wall time over the bare GEMMs (peak GiB above the inputs)",
     "distillation": "Distillation and log_softmax: kernel time over the floor",
     "two-heads": "Distillation heads: wall time over the bare GEMMs (peak GiB above the inputs)",
@@ -31,6 +32,7 @@ _TITLES = {
 _GROUPS_WITH_MEMORY = (
     "memory",
     "linear",
+    "narrow",
     "log-probs",
     "two-heads",
     "compiled",
