@@ -15,16 +15,13 @@
 //   a constructor and run(), for a warp's kBoxTokens by kTileClasses of finished products
 #pragma once
 
-#include <cudaTypedefs.h>
-
 #include <algorithm>
 #include <atomic>
-#include <stdexcept>
-#include <string>
 
 #include "core/base/portability.h"
 #include "cuda/base/launch.h"
 #include "cuda/gemm/instructions.cuh"
+#include "cuda/gemm/tensor_map.h"
 
 namespace flashloss::cuda::hopper {
 
@@ -42,7 +39,6 @@ constexpr int kLoadingRegisters = 24, kMultiplyingRegisters = 240;
 constexpr int kStepHidden = 64, kRowBytes = kStepHidden * 2;
 constexpr int kInputBytes = kTileTokens * kRowBytes, kWeightBytes = kTileClasses * kRowBytes;
 constexpr int kSwizzleAlignment = 1024;
-constexpr int kMostDevices = 128;  // torch numbers them with a signed byte
 
 // The loader is at most kStages tiles ahead of every reader in the cluster, and announces at
 // most two more. So a slot has been read before it is used again, with no barrier to say so.
@@ -240,29 +236,6 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
   // No block may exit while another can still write to its shared memory.
   __syncwarp();
   sync_cluster();
-}
-
-inline CUtensorMap map_matrix(const void* data, int rows, int columns, int64_t pitch,
-                              int box_rows) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    if (!function) throw std::runtime_error("flashloss: the driver cannot describe a tiled matrix");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows)},
-                   strides[] = {cuuint64_t(2 * pitch)};
-  const cuuint32_t box[] = {kRowBytes / 2, cuuint32_t(box_rows)}, steps[] = {1, 1};
-  CUtensorMap map;
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<void*>(data), sizes, strides,
-             box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw std::runtime_error("flashloss: the driver refused a matrix of the head, with error " +
-                             std::to_string(status));
-  }
-  return map;
 }
 
 // How many clusters of a kernel run at once on the current device. Asking takes microseconds,

@@ -101,9 +101,6 @@ class ClassJob {
   using Arguments = BackwardArguments;
   static constexpr bool kSums = true;
 
-  static FLASHLOSS_INLINE const auto& rows(const NarrowCall& call) { return call.weight; }
-  static FLASHLOSS_INLINE const auto& columns(const NarrowCall& call) { return call.input; }
-
   // The tile's curves, and then its targets.
   template <int kColumns>
   static __device__ void start_loading_notes(const Arguments& arguments, uint32_t to, int first) {
@@ -118,7 +115,7 @@ class ClassJob {
       : arguments_(arguments), call_(arguments.call) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      biases_[half] = call_.bias && exists(half) ? call_.bias[own_class(half)] : 0;
+      biases_[half] = call_.bias && exists(half) ? call_.bias[row_of(half)] : 0;
   }
 
   template <int kLogits>
@@ -154,7 +151,7 @@ class ClassJob {
     for (int half = 0; half < 2; ++half) {
       const float total = warp_reduce(totals_[half], Add{}, kRowLanes);
       if (!exists(half)) continue;
-      const int64_t row = int64_t(blockIdx.y) * call_.weight.rows + own_class(half);
+      const int64_t row = int64_t(blockIdx.y) * call_.weight.rows + row_of(half);
       if (call_.grad_bias && column_of(0) == 0) bias.store(row, total * unit);
       if (!call_.grad_weight) continue;
       const auto store = [&]<class Pair>(Pair* pairs, auto round) {
@@ -175,8 +172,7 @@ class ClassJob {
   }
 
  private:
-  static __device__ int own_class(int half) { return blockIdx.x * kBlockRows + row_of_half(half); }
-  __device__ bool exists(int half) const { return own_class(half) < call_.weight.rows; }
+  __device__ bool exists(int half) const { return row_of(half) < call_.weight.rows; }
 
   // Few tiles have a token whose target is among the warp's classes.
   template <int kLogits>
@@ -186,13 +182,13 @@ class ClassJob {
 #pragma unroll
     for (int first = 0; first < 2 * kLogits; first += kWarpThreads) {
       const int column = targets[first + threadIdx.x % kWarpThreads].column;
-      is_here |= unsigned(column ^ own_class(0)) < kWarpRows;
+      is_here |= unsigned(column ^ row_of(0)) < kWarpRows;
     }
     if (!__any_sync(kWholeWarp, is_here)) return;
 #pragma unroll
     for (int i = 0; i < kLogits; ++i) {
       const Target target = targets[column_of(i)];
-      if (target.column == own_class(half_of(i))) shares[i] = target.gradient;
+      if (target.column == row_of(half_of(i))) shares[i] = target.gradient;
     }
   }
 
@@ -223,9 +219,9 @@ void sweep_tokens(const Launch& launch, const NarrowCall& call) {
   if (!call.grad_weight && !call.grad_bias)
     return each(differentiate_tokens<T>, tokens * kLinePacks, arguments);
 
-  const Sweep<T, kWidth, ClassJob<T>> sweep(launch);
+  const Sweep<T, kWidth, ClassJob<T>> sweep(launch, call.weight, call.input, call.hidden);
   const int64_t classes = call.weight.rows;
-  arguments.span = sweep.span_for(call.weight.rows, call.input.rows, kMostColumns);
+  arguments.span = sweep.span_for(kMostColumns);
   arguments.parts = int(core::divide_up(tokens, arguments.span));
   const size_t places = arguments.parts > 1 ? arguments.parts * classes : 0;
   const Scratch scratch =

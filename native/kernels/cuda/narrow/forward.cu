@@ -49,9 +49,6 @@ class TokenJob {
   using Arguments = ForwardArguments;
   static constexpr bool kSums = kWithSums;
 
-  static FLASHLOSS_INLINE const auto& rows(const NarrowCall& call) { return call.input; }
-  static FLASHLOSS_INLINE const auto& columns(const NarrowCall& call) { return call.weight; }
-
   template <int kColumns>
   static __device__ void start_loading_notes(const Arguments& arguments, uint32_t to, int first) {
     const NarrowCall& call = arguments.call;
@@ -64,7 +61,7 @@ class TokenJob {
       : arguments_(arguments), call_(arguments.call), segment_(begin / arguments.segment) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      targets_[half] = exists(half) ? int(core::RowTarget(call_, token(half)).column) : -1;
+      targets_[half] = exists(half) ? int(core::RowTarget(call_, row_of(half)).column) : -1;
   }
 
   template <int kLogits>
@@ -115,7 +112,7 @@ class TokenJob {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if (!exists(half)) continue;
-        const int64_t place = int64_t(token(half)) * arguments_.parts + blockIdx.y;
+        const int64_t place = int64_t(row_of(half)) * arguments_.parts + blockIdx.y;
         if (column_of(0) == 0) arguments_.part_tops[place] = references_[half];
         float* const row = arguments_.part_sums + place * call_.hidden;
 #pragma unroll
@@ -128,8 +125,7 @@ class TokenJob {
   }
 
  private:
-  static __device__ int token(int half) { return blockIdx.x * kBlockRows + row_of_half(half); }
-  __device__ bool exists(int half) const { return token(half) < call_.input.rows; }
+  __device__ bool exists(int half) const { return row_of(half) < call_.input.rows; }
 
   // Few tiles have either.
   template <int kLogits>
@@ -155,7 +151,7 @@ class TokenJob {
           found = logits[i], logits[i] = -float(core::kInfinity);
       }
       if (target < kColumns && target % 8 / 2 == threadIdx.x % kRowLanes)
-        arguments_.target_logits[token(half)] = found;
+        arguments_.target_logits[row_of(half)] = found;
     }
   }
 
@@ -176,7 +172,7 @@ class TokenJob {
     for (int half = 0; half < 2; ++half) {
       const Mass mass = merge_lanes(own_[half], call_.rate.narrow, kRowLanes);
       if (column_of(0) == 0 && exists(half))
-        arguments_.masses[token(half) * arguments_.segments + segment_] = mass;
+        arguments_.masses[row_of(half) * arguments_.segments + segment_] = mass;
       own_[half] = {};
     }
     ++segment_;
@@ -243,13 +239,13 @@ NarrowCall some_tokens(NarrowCall call, int64_t first) {
 
 template <class T, int kWidth, bool kSums>
 void sweep_classes(const Launch& launch, const NarrowCall& call) {
-  const Sweep<T, kWidth, TokenJob<T, kSums>> sweep(launch);
+  const Sweep<T, kWidth, TokenJob<T, kSums>> sweep(launch, call.input, call.weight, call.hidden);
   const int classes = call.weight.rows;
   ForwardArguments arguments{call};
   arguments.segment =
       int(core::divide_up(classes, kMostSegments * kShortestSegment)) * kShortestSegment;
   arguments.segments = int(core::divide_up(classes, arguments.segment));
-  arguments.span = sweep.span_for(call.input.rows, classes, arguments.segment);
+  arguments.span = sweep.span_for(arguments.segment);
   arguments.parts = int(core::divide_up(classes, arguments.span));
 
   const size_t tokens = call.input.rows, places = kSums ? tokens * arguments.parts : 0;

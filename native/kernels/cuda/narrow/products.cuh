@@ -1,10 +1,9 @@
 // A sweep's two matrix products: by warpgroups on compute capability 9.0, and by warps elsewhere.
-// Either way a warp has 16 rows of a result, and a thread's value i lies in row row_of(i) and
-// column column_of(i). Rounded in pairs, one product's values are the next one's left operand as
-// they lie.
+// Either way a warp has 16 rows of a result, and a thread's value i lies in row row_of(half_of(i))
+// and column column_of(i). Rounded in pairs, one product's values are the next one's left operand
+// as they lie.
 #pragma once
 
-#include "cuda/gemm/instructions.cuh"
 #include "cuda/narrow/tile.cuh"
 
 namespace flashloss::cuda::narrow {
@@ -15,8 +14,10 @@ constexpr int kRowLanes = 4;                                // which share a row
 // Which of its two rows a thread's value is in.
 __device__ constexpr int half_of(int i) { return i / 2 % 2; }
 
-__device__ __forceinline__ int row_of_half(int half) {
-  return threadIdx.x / kWarpThreads * kWarpRows + threadIdx.x % kWarpThreads / kRowLanes + 8 * half;
+// In the whole matrix, of which each blockIdx.x keeps some rows.
+__device__ __forceinline__ int row_of(int half) {
+  const int warp = blockIdx.x * (blockDim.x / kWarpThreads) + threadIdx.x / kWarpThreads;
+  return warp * kWarpRows + threadIdx.x % kWarpThreads / kRowLanes + 8 * half;
 }
 
 __device__ __forceinline__ int column_of(int i) {
@@ -43,8 +44,6 @@ __device__ __forceinline__ uint32_t round_pair(float low, float high) {
 #define FLASHLOSS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
-constexpr bool kByWarpgroups = true;
 
 #define FLASHLOSS_16(i) FLASHLOSS_4(i), FLASHLOSS_4(i + 4), FLASHLOSS_4(i + 8), FLASHLOSS_4(i + 12)
 #define FLASHLOSS_SUMS_64 FLASHLOSS_16(0), FLASHLOSS_16(16)
@@ -147,12 +146,7 @@ __device__ __forceinline__ void finish_products(float (&results)[kValues]) {
   hopper::pin(results);
 }
 
-// Lets the products see what this thread has copied.
-__device__ __forceinline__ void publish_copies() { hopper::publish_to_copies(); }
-
 #else
-
-constexpr bool kByWarpgroups = false;
 
 // A warp loads four 8 x 8 matrices. Each lane names one row's place.
 template <bool kTransposed = false>
@@ -221,8 +215,6 @@ __device__ __forceinline__ void start_sums(float (&sums)[kWidth / 2],
 // A warp's products are finished once they have started.
 template <int kStillRunning>
 __device__ __forceinline__ void finish_products(float*) {}
-
-__device__ __forceinline__ void publish_copies() {}
 
 #endif
 

@@ -3,8 +3,15 @@
 
 #include "core/base/tuning.h"
 #include "core/losses/narrow_head.h"
+#include "cuda/gemm/instructions.cuh"
 
 namespace flashloss::cuda::narrow {
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kOnHopper = true;
+#else
+constexpr bool kOnHopper = false;
+#endif
 
 constexpr int kPanelWidth = kLineBytes / 2, kLinePacks = kLineBytes / kPackBytes;
 
@@ -31,6 +38,12 @@ __device__ __forceinline__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kStillRunning) : "memory");
 }
 
+struct Source {
+  CUtensorMap map;  // for the copy engine of compute capability 9.0, with a tile's panel as its box
+  core::NarrowMatrix matrix;
+  int width;
+};
+
 // A tile is cut into panels whose rows are one line long. A line's packs are swizzled by its row,
 // as a warpgroup's products require, which also spares ldmatrix any bank conflict.
 template <int kRows, int kWidth>
@@ -44,10 +57,25 @@ struct Tile {
            (pack ^ row) % unsigned(kLinePacks) * kPackBytes;
   }
 
-  // By the whole block. What lies outside the matrix becomes zero.
+  // The whole block calls it. What lies outside the matrix becomes zero. The copy engine reports to
+  // the barrier, and without one each thread has to await its own copies.
   template <int kThreads>
-  __device__ __forceinline__ void start_loading(const core::NarrowMatrix& matrix, int hidden,
-                                                int first_row) const {
+  __device__ __forceinline__ void start_loading(const Source& source, int first_row,
+                                                uint32_t barrier) const {
+    if constexpr (!kOnHopper) {
+      copy_by_threads<kThreads>(source.matrix, source.width, first_row);
+    } else if (threadIdx.x == 0) {
+      hopper::arrive_expecting(barrier, kBytes);
+#pragma unroll
+      for (int panel = 0; panel < kWidth / kPanelWidth; ++panel)
+        hopper::load_box(base + panel * kPanelBytes, source.map, panel * kPanelWidth, first_row,
+                         barrier);
+    }
+  }
+
+  template <int kThreads>
+  __device__ __forceinline__ void copy_by_threads(const core::NarrowMatrix& matrix, int width,
+                                                  int first_row) const {
     constexpr int kRowsAtOnce = kThreads / kLinePacks;
     static_assert(kRows % kRowsAtOnce == 0);
     const int row = threadIdx.x / kLinePacks, pack = threadIdx.x % kLinePacks;
@@ -60,7 +88,7 @@ struct Tile {
 #pragma unroll
       for (int across = 0; across < kWidth; across += kPanelWidth) {
         start_copy<kPackBytes>(to + across / kPanelWidth * kPanelBytes + down * kLineBytes,
-                               from + across, down < rows_left && column + across < hidden);
+                               from + across, down < rows_left && column + across < width);
       }
     }
   }
