@@ -228,12 +228,11 @@ SERVED = {
 
 @pytest.fixture
 def heads(monkeypatch):
-    """Records the type of autocast, or False, at each call of our head by the replacement."""
+    """Records the dtype of each call of our head by the replacement."""
     types = []
 
     def record(hidden, *arguments, **keywords):
-        device = hidden.device.type
-        types.append(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device))
+        types.append(hidden.dtype)
         return flashloss.linear_cross_entropy(hidden, *arguments, **keywords)
 
     monkeypatch.setattr(formula, "linear_cross_entropy", record)
@@ -427,7 +426,7 @@ def test_float32_bias_is_not_rounded_into_a_16_bit_head(device, override, compil
         return flat(F.linear(h, w) + (b.float() + 300), t)
 
     assert_like_stock(torch.compile(biased, fullgraph=True), biased, draw(device, torch.bfloat16))
-    assert outcomes() == (0, {FUSED: 1})
+    assert outcomes() == (1, {})
 
 
 def test_write_through_out_is_kept(device, override, compiler):

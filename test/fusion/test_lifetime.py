@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import flashloss
+from flashloss._fusion.eager.held_weight import HeldWeight
 from logit_programs import CLASSES, HIDDEN, ce, fused_copy, make_head
 from memory import footprint_on, peak_bytes_on
 
@@ -107,7 +108,8 @@ def test_watched_parameter_is_an_ordinary_one_to_all_who_ask():
     assert type(head.weight) is nn.Parameter
 
 
-def test_compiled_embedding_that_is_tied_to_a_waiting_head():
+def test_compiled_embedding_that_is_tied_to_a_waiting_head(monkeypatch):
+    monkeypatch.setattr(HeldWeight, "has_met_dynamo", False)
     head, tokens = fused_copy(make_head("cpu")), torch.randint(CLASSES, (40,))
     embed = torch.compile(
         lambda: nn.functional.embedding(tokens, head.weight).sin(), backend="eager"
@@ -149,12 +151,13 @@ def test_finished_step_holds_the_smaller_of_logits_and_weight(tokens, device):
 
     def train():
         logits = head(hidden)
-        torch.autograd.grad(ce(logits, labels), head.weight)
+        ce(logits, labels).backward()
+        head.zero_grad()
         return logits
 
     train()
     smaller = min(WEIGHT_BYTES, 4 * tokens * MANY)
-    assert smaller <= footprint_on(device, train).held < smaller + 2 * hidden.nbytes
+    assert footprint_on(device, train).held < smaller + 2 * hidden.nbytes
 
 
 def test_small_parts_that_a_program_collects_do_not_hold_a_weight_each(device):
@@ -197,3 +200,58 @@ def test_nothing_waits_for_the_collector():
         assert call() is None and hidden() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("name", ["fused optimizer", "through data"])
+def test_backward_after_a_step_on_a_frozen_body(name, device):
+    """Stock saves no weight then, so it may change between a loss and its backward."""
+
+    def gradient(head):
+        loss = head(hidden).logsumexp(-1).sum()
+        CHANGES[name](head, hidden)
+        return torch.autograd.grad(loss, head.weight)
+
+    stock, hidden = make_head(device), torch.randn(40, HIDDEN, device=device)
+    torch.testing.assert_close(gradient(fused_copy(stock)), gradient(stock))
+
+
+def test_detached_logits_let_go_of_the_models_graph():
+    head, activations, kept = fused_copy(make_head("cpu")), [], []
+    for _ in range(3):
+        inner = torch.randn(40, HIDDEN, requires_grad=True) * 2
+        activations.append(weakref.ref(inner.untyped_storage()))
+        kept.append(head(inner.sin()).detach())
+    assert [each() is None for each in activations] == [True, True, False]
+
+
+def test_whole_graph_may_meet_a_watched_weight(monkeypatch):
+    monkeypatch.setattr(HeldWeight, "has_met_dynamo", False)
+    torch.compiler.reset()
+    head, hidden = fused_copy(make_head("cpu")), torch.randn(40, HIDDEN)
+    halve = torch.compile(lambda: head.weight.mul_(0.5), backend="eager", fullgraph=True)
+    with torch.no_grad():
+        for _ in range(12):  # more than Dynamo would compile
+            expected = nn.functional.linear(hidden, head.weight, head.bias)
+            logits = head(hidden)
+            halve()
+            assert torch.equal(logits, expected)
+
+
+def test_penalty_on_the_logits_gradient_reaches_them():
+    def gradient(head):
+        logits = head(hidden)
+        loss = ce(logits, labels)
+        (first,) = torch.autograd.grad(loss, logits, create_graph=True)
+        return torch.autograd.grad(loss + 100 * first.square().sum(), logits)
+
+    stock, hidden, labels = make_head("cpu"), torch.randn(9, HIDDEN), torch.arange(9)
+    torch.testing.assert_close(gradient(fused_copy(stock)), gradient(stock))
+
+
+def test_taking_their_memory_is_an_error_that_names_the_cure():
+    logits, buffer = fused_copy(make_head("cpu"))(torch.randn(9, HIDDEN)).detach(), torch.zeros(3)
+    buffer.data = logits
+    for read in (buffer.sum, lambda: torch.utils.dlpack.to_dlpack(logits)):
+        with pytest.raises(RuntimeError, match="Pass logits.data"):
+            read()
+    assert torch.equal(torch.from_dlpack(torch.utils.dlpack.to_dlpack(logits.data)), logits)

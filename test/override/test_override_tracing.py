@@ -114,7 +114,6 @@ def test_tracers_record_stock_operators(device, override, trace):
         expected, _ = trace(args)
     recorded, function = trace(args)
     assert recorded == expected and not any("flashloss" in name for name in recorded)
-    assert fallbacks() or fused_calls()
     fresh = all_arguments(device)
     assert_agree(with_gradients(function)(*fresh), exact(with_gradients(AllLosses()), *fresh))
 

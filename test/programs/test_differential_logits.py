@@ -32,7 +32,7 @@ def in_place(operation):
 
 def hook(z, p):
     if z.grad_fn is not None:
-        z.register_hook(lambda gradient: gradient * -2)
+        z.register_hook(lambda gradient: None if gradient is None else gradient * -2)
     return []
 
 

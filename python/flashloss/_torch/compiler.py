@@ -180,6 +180,7 @@ def break_graph(reason: str) -> NoReturn:
 
 def trace_again() -> NoReturn:
     """Makes Dynamo start its present frame anew."""
+    _current_frame().speculation_log.clear()  # The new trace takes another path.
     raise torch._dynamo.exc.RestartAnalysis
 
 

@@ -20,19 +20,11 @@ class Operands:
         self.hidden = hidden.to(dtype, copy=True)
         self.bias = None if bias is None else bias.to(dtype, copy=True)
         self.grad_mode = torch.is_grad_enabled()
-        self.heads: list[Head] = []
 
     def formula(self) -> Formula:
         weight = self.held_weight.get()
         start = Folded(self.hidden.dtype, has_bias=self.bias is not None)
         return Formula(start, self.hidden, weight if self.grad_mode else weight.detach(), self.bias)
-
-    def head_after(self, steps: tuple[Any, ...]) -> "Head":
-        for head in self.heads:
-            if are_same(head.steps, steps):
-                return head
-        self.heads.append(Head(steps))
-        return self.heads[-1]
 
 
 class Head:
@@ -43,6 +35,25 @@ class Head:
         self.statistics: list[Any] = []
         self.statistics_passes = 0
         self.shared_backwards: list[Any] = []
+        self.children: list[Head] = []
+
+    def after(self, *more: Any) -> "Head":
+        """Pieces that each take the same step meet in one head. Tensors are never the same."""
+        steps = (*self.steps, *more)
+        for child in self.children:
+            if are_same(child.steps, steps):
+                return child
+        child = Head(steps)
+        if not any(hasattr(step, "operand") for step in more):
+            self.children.append(child)
+        return child
+
+    def forget_graphs(self) -> None:
+        """A backward has freed them."""
+        self.statistics = [each.detached() for each in self.statistics]
+        self.statistics_passes, self.shared_backwards = 0, []
+        for child in self.children:
+            child.forget_graphs()
 
 
 class SecondHead(NamedTuple):
@@ -63,7 +74,7 @@ class Form(NamedTuple):
 
     @staticmethod
     def of(operands: Operands) -> "Form":
-        return Form(operands, operands.head_after(()), operands.formula().folded)
+        return Form(operands, Head(()), operands.formula().folded)
 
     def but(self, **changes: Any) -> "Form":
         return Form(**(self._asdict() | changes))
@@ -96,7 +107,7 @@ class Form(NamedTuple):
         return self.head is other.head and are_same(self.layout, other.layout)
 
     def _with(self, *steps: Any) -> "Form":
-        return self.but(head=self.operands.head_after((*self.head.steps, *steps)))
+        return self.but(head=self.head.after(*steps))
 
     def _starting_here(self, step: Any) -> "Form":
         """For a step that refers to the tokens as they are now."""

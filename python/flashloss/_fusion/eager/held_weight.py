@@ -3,9 +3,10 @@
 A copy at every forward would cost memory when it is scarcest. So the parameter is only watched: for
 as long as logits depend on it, it has a class that tells us before anything else touches it. A
 write through an older alias, such as an optimizer's flat buffer, would go unseen. Those follow a
-backward, so the end of a backward ends every watch too.
+backward, so the end of a backward through a fused head ends every watch too.
 """
 
+import sys
 import weakref
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..._torch.compiler import only_inlined, runs_while_tracing, trace_again
 from ..._torch.eager import (
     outside_dynamo,
     private_queries,
@@ -45,17 +47,32 @@ class WatchedParameter(nn.Parameter):
         return nn.Parameter(*arguments, **keywords)
 
     @classmethod
-    @outside_dynamo
+    @only_inlined
     def __torch_function__(  # type: ignore[override]
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        keywords = keywords or {}
-        is_lookup = function is F.embedding and keywords.get("max_norm") is None  # if it is tied
-        if function in _LEAVES_THE_WEIGHT or is_lookup:
-            with without_subclass_functions():
-                return function(*arguments, **keywords)
-        tree_map_only(WatchedParameter, _end_watch, (arguments, keywords))
-        return function(*arguments, **keywords)
+        if torch.compiler.is_dynamo_compiling():
+            _give_up_watching()
+        return _before_use(function, arguments, keywords)
+
+
+@runs_while_tracing
+def _give_up_watching() -> None:
+    """Compiled code would be compiled anew for each watch, so later forwards copy at once."""
+    HeldWeight.has_met_dynamo = True
+    secure_all()
+    trace_again()
+
+
+@outside_dynamo
+def _before_use(function: Any, arguments: Any, keywords: Any) -> Any:
+    keywords = keywords or {}
+    is_lookup = function is F.embedding and keywords.get("max_norm") is None  # if it is tied
+    if function in _LEAVES_THE_WEIGHT or is_lookup:
+        with without_subclass_functions():
+            return function(*arguments, **keywords)
+    tree_map_only(WatchedParameter, _end_watch, (arguments, keywords))
+    return function(*arguments, **keywords)
 
 
 def _end_watch(parameter: Tensor) -> None:
@@ -73,11 +90,15 @@ def secure_all() -> None:
 class HeldWeight:
     """A weight in the head's dtype. All calls that meet the same values share one."""
 
+    has_met_dynamo = False
+
     def __init__(self, weight: Tensor, dtype: torch.dtype, may_watch: bool) -> None:
         self.parameter: Tensor | None = None
         self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
         """The calls whose logits depend on this."""
-        may_watch = may_watch and type(weight) is nn.Parameter
+        self.awaited_by: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Results whose backward reads this, where stock's would not, or would not see a write."""
+        may_watch = may_watch and type(weight) is nn.Parameter and not self.has_met_dynamo
         self.is_own = weight.dtype != dtype or not may_watch
         if self.is_own:
             self._tensor = weight.to(dtype, copy=True)
@@ -112,15 +133,19 @@ class HeldWeight:
         """Makes the logits independent of the parameter, by the smaller of them and a copy."""
         self._unwatch()
         readers = [call for call in self.readers if call.depends_on_operands()]
-        if self.is_own or not readers or version_of(self._tensor) != self._version:
+        is_needed = readers or self.awaited_by
+        if self.is_own or not is_needed or version_of(self._tensor) != self._version:
             return
         is_smaller = sum(call.bytes_of_stock() for call in readers) < self.nbytes
-        if is_smaller and all(call.gave_result for call in readers):
+        if is_smaller and not self.awaited_by and all(call.gave_result for call in readers):
             for call in readers:
                 call.play()
             return
         with without_dispatch_modes(), torch.inference_mode(False), torch.enable_grad():
-            self._tensor, self._version, self.is_own = self._tensor.clone(), 0, True
+            alias, self._tensor = self._tensor, self._tensor.clone()
+        self._version, self.is_own = 0, True
+        if self.awaited_by:  # They have saved the alias.
+            alias.data = self._tensor.data
 
     def _unwatch(self) -> None:
         if self.parameter is not None:
@@ -129,6 +154,6 @@ class HeldWeight:
                 self.parameter.__class__ = nn.Parameter  # type: ignore[assignment]
             self.parameter = None
 
-    def __del__(self) -> None:
-        if _watched is not None:  # It is None while the interpreter shuts down.
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not is_finalizing():
             self._unwatch()

@@ -40,8 +40,6 @@ class LazyCall(HeadCall, Tape):
 
     def play(self) -> None:
         super().play()
-        for operands in self.operands:
-            operands.heads.clear()
         self.operands.clear()
         for reference in self.logits:  # Their forms would keep the operands in memory.
             if (logits := reference()) is not None:
@@ -79,6 +77,13 @@ class LazyCall(HeadCall, Tape):
 
     def shrink(self) -> None:
         """Computes logits that the program keeps, if they are smaller than what they wait with."""
+        alive = [each for reference in self.logits if (each := reference()) is not None]
+        if not any(each.requires_grad for each in alive):  # They must not hold the model's graph.
+            for operands in self.operands:
+                operands.hidden = operands.hidden.detach()
+            for each in alive:
+                each.copy_of = None
+                each.form.head.forget_graphs()
         held = 0
         for operands in self.operands:
             weight = operands.held_weight

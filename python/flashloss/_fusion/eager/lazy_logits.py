@@ -1,6 +1,5 @@
 """Deferred logits in eager code: a `LazyTensor`, which computes them when they are first read."""
 
-import functools
 import inspect
 import itertools
 import traceback
@@ -14,6 +13,7 @@ from ..._torch.compiler import forbids_graph_breaks, trace_again
 from ..._torch.eager import (
     active_saved_tensor_hooks,
     function_of,
+    is_transformed,
     outside_dynamo,
     without_subclass_functions,
 )
@@ -53,7 +53,7 @@ class LazyLogits(LazyTensor, DeferredLogits):
         operands = Operands(hidden, weight, bias)
         call.operands.append(operands)
         weight.readers.add(call)
-        lazy = lazy_linear(call, lambda: operands.formula()[1:4])
+        lazy = lazy_linear(call, lambda: operands.formula()[1:4], hidden)
         return _as_logits(lazy, call, Form.of(operands), None)
 
     @classmethod
@@ -69,7 +69,6 @@ class LazyLogits(LazyTensor, DeferredLogits):
                     logits.call.watch(hook)
                 with without_subclass_functions():
                     return function(logits, hook)
-            arguments = logits, functools.partial(_unless_absent, hook)
         if _needs_plain_type(function):
             for each in arguments:
                 if isinstance(each, LazyLogits):
@@ -97,7 +96,7 @@ class LazyLogits(LazyTensor, DeferredLogits):
         # A checkpoint that starts after the head must not find other logits when it runs again.
         if active_saved_tensor_hooks() not in (None, self.saved_by):
             return False
-        if self.writes != self.memory.writes:
+        if self.writes != self.memory.writes or is_transformed():
             return False
         # A custom Function gives a new history to a tensor that it returns or marks as dirty.
         return self.grad_fn is self.made_by or self._takes_history_of_identity()
@@ -166,11 +165,6 @@ def _as_logits(lazy: Any, call: LazyCall, form: Form, copy_of: Any) -> LazyLogit
     lazy.__class__ = LazyLogits
     call.logits.append(weakref.ref(lazy))
     return lazy
-
-
-def _unless_absent(hook: Any, gradient: Tensor | None) -> Any:
-    """A result that went the shortcut can lead the backward here with no gradient."""
-    return None if gradient is None else hook(gradient)
 
 
 def _needs_plain_type(function: Any) -> bool:

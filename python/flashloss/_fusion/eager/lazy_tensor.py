@@ -33,6 +33,11 @@ from ..._torch.eager import (
 )
 from .held_weight import secure_all
 
+_NO_MEMORY = (
+    "flashloss: this call takes the memory of a fused head's deferred logits, which have none. "
+    "Pass logits.data or logits + 0, or set FLASHLOSS_FUSE_HEADS=0"
+)
+
 
 class _Value:
     """The contents of one lazy tensor, or how to compute them."""
@@ -150,7 +155,7 @@ class LazyTensor(Tensor):
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
         )
         # A C++ extension that asks for the memory then gets an error, not a null pointer.
-        forbid_data_pointer(self)
+        forbid_data_pointer(self, _NO_MEMORY)
         self.tape, self.value, self.memory = tape, value, memory
         return self
 
@@ -228,14 +233,17 @@ class _LazyLinear(torch.autograd.Function):
         context: Any,
         tape: Tape,
         compute: Callable[[], Tensor],
+        witness: Tensor | None,
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None,
     ) -> Tensor:
         context.set_materialize_grads(False)
-        _, _, input_needs_gradient, weight_needs_gradient, _ = context.needs_input_grad
+        _, _, _, input_needs_gradient, weight_needs_gradient, _ = context.needs_input_grad
         context.save_for_backward(
-            input if weight_needs_gradient else None, weight if input_needs_gradient else None
+            input if weight_needs_gradient else None,
+            weight if input_needs_gradient else None,
+            witness if weight_needs_gradient else None,
         )
         like = torch.empty(*input.shape[:-1], len(weight), dtype=input.dtype, device="meta")
         value = tape.record(compute, (), {})
@@ -245,22 +253,30 @@ class _LazyLinear(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         after_backward(secure_all)
         if gradient is None:
-            return (None,) * 5
-        input, weight = context.saved_tensors
+            return (None,) * 6
+        input, weight, _ = context.saved_tensors
         rows = gradient.reshape(-1, gradient.shape[-1])
         return (
             None,
             None,
+            None,
             None if weight is None else gradient @ weight,
             None if input is None else rows.T @ input.reshape(-1, input.shape[-1]),
-            rows.sum(0) if context.needs_input_grad[4] else None,
+            rows.sum(0) if context.needs_input_grad[5] else None,
         )
 
 
-def lazy_linear(tape: Tape, get_operands: Callable[[], Any]) -> Any:
-    """`F.linear(*get_operands())` as a `LazyTensor`. It asks for them again when it is computed."""
+def lazy_linear(tape: Tape, get_operands: Callable[[], Any], original: Tensor) -> Any:
+    """`F.linear(*get_operands())` as a `LazyTensor`. It asks for them again when it is computed.
+
+    The input is a copy of `original`. Where stock would have saved that, a write to it is an error.
+    """
+    operands, witness = get_operands(), None
+    if torch.is_grad_enabled() and original.dtype == operands[0].dtype:
+        witness = original.detach()
+        witness.data = original.new_empty(0)  # It keeps only the count of writes.
     with tape.recording():
-        return _LazyLinear.apply(tape, lambda: stock_linear(*get_operands()), *get_operands())
+        return _LazyLinear.apply(tape, lambda: stock_linear(*get_operands()), witness, *operands)
 
 
 class _Save(torch.autograd.Function):
@@ -287,7 +303,18 @@ def as_plain(lazy: LazyTensor) -> Tensor:
     view = lazy.view_as(lazy)
     if lazy.grad_fn is None or not torch.is_grad_enabled():
         return view
+    return place_of(lazy)(view.detach())
+
+
+def place_of(lazy: Tensor) -> Callable[[Tensor], Tensor]:
+    """A function that gives a plain tensor the place that `lazy` now has in the autograd graph."""
+    given: list[Tensor] = []
     # Autograd gives an unpacked tensor the place of the one that was saved.
-    with saved_tensors_hooks(lambda _: None, lambda _: view.detach()):
+    with saved_tensors_hooks(lambda _: None, lambda _: given.pop()):
         saver = _Save.apply(lazy)
-    return saver.grad_fn.saved_tensors[0]
+
+    def place(plain: Tensor) -> Tensor:
+        given.append(plain)
+        return saver.grad_fn.saved_tensors[0]
+
+    return place

@@ -24,6 +24,10 @@ class _Statistics(NamedTuple):
     is_complete: bool
     has_gradient: bool
 
+    def detached(self) -> "_Statistics":
+        values = {name: each.detach() for name, each in self.values.items()}
+        return _Statistics(self.layout, values, self.is_complete, False)
+
 
 def cross_entropy(
     call: HeadCall, form: Form, target: Tensor, options: dict[str, Any], wants_stats: bool

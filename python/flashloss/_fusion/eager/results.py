@@ -23,7 +23,8 @@ def result_of(ending: Ending, call: HeadCall, form: Form, logits: Tensor, teache
     if form.is_piece and torch.compiler.is_compiling() and passes.trains_weight(form.whole()):
         return None  # A graph would hold a gradient of the weight for each piece.
     if isinstance(ending, Picks):
-        return _picks(ending.classes.to(_device_of(form)), call, form, logits.dtype)
+        classes = ending.classes % logits.shape[-1] if ending.wraps else ending.classes
+        return _picks(classes.to(_device_of(form)), call, form, logits.dtype)
     if isinstance(ending, CrossEntropy) and (ending.is_nll or ending.is_stock):
         fits = form.folded.gives_softmax() and not (ending.is_nll and form.folded.kind == "logits")
     else:

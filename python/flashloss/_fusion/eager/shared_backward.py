@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._torch.eager import is_batched
 from ..rules.formula import Formula
 
 _NO_PICK = -1
@@ -61,7 +62,8 @@ class _Backward(torch.autograd.Function):
         needs, create_graph = context.needs_input_grad[1:], torch.is_grad_enabled()
         if not given:
             return (None,) * (1 + len(needs))
-        if not create_graph:  # A token without an upstream gradient needs no GEMM.
+        if not (create_graph or is_batched(given[0])):
+            # A token without an upstream gradient needs no GEMM.
             counts = torch.column_stack(given).ne(0).any(1, keepdim=True)
             index = (index if picks else index.clamp(min=0)).where(counts, _NO_PICK)
         elif not picks:

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch.eager import keeps_graph, version_of
+from ..._torch.eager import hooks_saved_tensors, keeps_graph, version_of
 from .form import Form
 from .lazy_call import LazyCall
+from .lazy_tensor import place_of
 from .reasons import SCALED_BY_A_HOOK
 
 
@@ -34,6 +35,7 @@ class _StockCall:
         self, logits: Any, function: Any, positions: int, names: list[str], values: list[Any]
     ) -> None:
         self.form: Form = logits.form
+        self.place_logits = place_of(logits)
         self.history = logits.call.history
         self.dtype, self.device = logits.dtype, logits.device
         kind = logits.device.type
@@ -57,7 +59,10 @@ class _StockCall:
         with torch.enable_grad():
             values = [each[...] if isinstance(each, Tensor) else each for each in self.values]
             tensors = [each for each in values if isinstance(each, Tensor)]
-            logits = values[self.place] = self.form.formula().values(self.dtype).to(self.device).requires_grad_()
+            with torch.no_grad():
+                computed = self.form.formula().values(self.dtype).to(self.device)
+            # A second derivative passes through the logits' place, and this backward stops short.
+            logits = values[self.place] = self.place_logits(computed)[...].requires_grad_()
             with torch.autocast(*self.autocast):
                 named = dict(zip(self.names, values[self.positions :], strict=True))
                 result = self.function(*values[: self.positions], **named)
@@ -81,12 +86,22 @@ class _Detour:
         self.stock = stock if call.watchers else None
         if self.stock is None:
             call.detours[self] = stock
+        self.head = weakref.ref(stock.form.head)
+        operands = stock.form.operands
+        self.weight = None
+        if hooks_saved_tensors() or not operands.hidden.requires_grad:
+            self.weight = operands.held_weight
+            self.weight.awaited_by.add(self)
 
     def take(self) -> _StockCall | None:
         """The stock call, if the backward has to go through it."""
         stock, call = self.stock, self.call()
         if not keeps_graph():  # Autograd frees what a node has saved, but not this.
-            self.stock = None
+            if self.weight is not None:
+                self.weight.awaited_by.discard(self)
+            if (head := self.head()) is not None:
+                head.forget_graphs()
+            self.stock = self.weight = None
             if call is not None:
                 call.detours.pop(self, None)
         if stock is None or None in self.watchers:

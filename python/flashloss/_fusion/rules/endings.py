@@ -32,6 +32,8 @@ class Picks(NamedTuple):
 
     class_dim: int
     classes: Tensor
+    wraps: bool
+    """A negative class counts from the end."""
 
 
 class LogProbs(NamedTuple):
@@ -111,7 +113,7 @@ def _gather(logits: Tensor, call: dict[str, Any]) -> Ending | None:
         and index.shape[:-1] == logits.shape[:-1]
         and index.shape[-1] > 0
     )
-    return Picks(-1, index) if fits else None  # type: ignore[arg-type]
+    return Picks(-1, index, wraps="indices" in call) if fits else None  # type: ignore[arg-type]
 
 
 def _reduction(name: str, **more: Any) -> tuple[dict[str, Any], Callable[..., Ending | None]]:

@@ -192,6 +192,10 @@ def _index(logits: Tensor, index: Any) -> Step | None:
     *tokens, classes = own[:gap] + [slice(None)] * (logits.ndim - len(own)) + own[gap:]
     # A single token is no work for a GEMM.
     fits = isinstance(classes, slice) and any(isinstance(part, slice) for part in tokens)
+    if fits and not is_whole(classes) and type(logits.shape[-1]) is int:
+        bounds = (classes.start, classes.stop, classes.step)
+        is_fixed = all(each is None or type(each) is int for each in bounds)
+        fits = not is_fixed or len(range(logits.shape[-1])[classes]) > 0
     return Slice(tuple(tokens), classes) if fits else None
 
 

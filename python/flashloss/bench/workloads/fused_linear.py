@@ -24,9 +24,11 @@ class FusedLinear(Head):
         return f"{'log_softmax().gather' if self.gathers else 'CE'} of {super().describe()}"
 
     def contenders(self) -> list[Contender]:
-        """Here a contender's function takes the layer, and gives the loss's function."""
+        """Here a contender's function takes the layer, and gives the loss's function.
+
+        Stock takes no turn: its passes let the card cool, which favours whoever follows it.
+        """
         return [
-            Contender("stock", lambda: self._by_hand),
             Contender(DIRECT_CALL, lambda: self._direct),
             Contender("flashloss fuse_head", lambda: self._fused),
         ]
