@@ -18,7 +18,7 @@ BESIDE_THE_CODE = sorted([*ROOT.glob("native/**/README.md"), *ROOT.glob("python/
 PAGES = [*MANUAL, ROOT / "CHANGELOG.md", *BESIDE_THE_CODE]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FOLDERS = ("docs", "examples", "native", "python", "test", "tools")
-FROM_THE_ROOT = re.compile(rf"(?<![\w/.$])(?:{'|'.join(FOLDERS)})/[\w/.]*[\w/]")
+FROM_THE_ROOT = re.compile(rf"(?<![\w/.$])(?:{'|'.join(FOLDERS)})/[\w/.-]*[\w/]")
 SOURCE_FILE = re.compile(r"`([\w/]+\.(?:h|cuh|cu|cpp|py))`")
 
 
@@ -120,3 +120,15 @@ def test_tables_show_the_committed_results(results, page):
         key, name = next(iter(row.items()))
         namesakes = [each for each in saved if each.get(key) == name]
         assert row in [{column: cell_to_show(each, column) for column in row} for each in namesakes]
+
+
+def test_the_trainers_table_shows_the_committed_results():
+    cases = Results.load(ROOT / "docs/benchmarks/results.json").cases
+    shown = [row for row in table_rows(prose(ROOT / "docs/benchmarks.md")) if "stock ms" in row]
+    assert [row["case"] for row in shown] == [name for name in cases if name.startswith("trainer-")]
+    for row in shown:
+        stock, ours = map(cases[row["case"]].measurements.get, ("stock", "flashloss switch"))
+        assert row["stock ms"] == f"{stock.seconds * 1e3:.1f}"
+        assert row["time over stock's"] == f"{ours.ratio:.3f}"
+        assert row["stock's peak GiB"] == f"{stock.total_bytes / 2**30:.1f}"
+        assert row["our peak GiB"] == f"{ours.total_bytes / 2**30:.1f}"
