@@ -13,11 +13,12 @@ import flashloss
 import reference
 from comparison import assert_all_close, assert_same_bits, assert_value, noting
 from gemms import multiplications
-from problems import DTYPES, REDUCTIONS, all_options, head, learned, normal, random_head
+from problems import DTYPES, REDUCTIONS, all_options, head, learned, normal, picks_for, random_head
 from ranks import chunk_sizes, my_span, run_on_ranks, sharded_as
 from routes import WAYS, differentiate, random_upstream, run_linear
 
 sharded_head = flashloss.distributed.linear_cross_entropy
+sharded_log_probs = flashloss.distributed.linear_log_probs
 OF_THE_SHARD = ("grad_linear_weight", "grad_linear_bias")
 
 
@@ -77,6 +78,54 @@ def random_problems(device):
             flashloss.configure(skip_ignored_tokens=draw.random() < 0.7),
         ):
             compare(tensors, my_span(sizes), upstream=upstream, **options)
+
+
+def log_probs_of_random_problems(device):
+    draw = random.Random(1)
+    for _ in range(40):
+        sizes = [draw.choice([0, 1, 7, 64, 197]) for _ in range(dist.get_world_size())]
+        sizes[draw.randrange(len(sizes))] += 2
+        dtype, count = draw.choice(DTYPES), draw.choice([None, None, 1, 5])
+        tokens = draw.choice([(11,), (2, 7)])
+        input, linear_weight, _ = head(tokens, sum(sizes), dtype, device)
+        index = picks_for(tokens, sum(sizes), count, device)
+        every = {"softcap": 4.0, "logit_scale": 0.5, "temperature": learned(0.75, dtype, device)}
+        options = {name: value for name, value in every.items() if draw.random() < 0.4}
+        bias = linear_weight[:, 0].flip(0) if draw.random() < 0.5 else None
+        upstream = {"loss": normal(index.shape, dtype, device)}
+        expected = reference.linear_log_probs(
+            input, linear_weight, index, upstream, linear_bias=bias, **options
+        )
+        span = my_span(sizes)
+        for name in OF_THE_SHARD:
+            expected[name] = expected[name].map(lambda whole, span=span: rows_of(whole, span))
+        options |= {"vocab_start": span[0], "total_classes": sum(sizes)}
+        options |= draw.choice([{}, *WAYS.values()])
+        with noting(f"{sizes} {dtype} {index.shape} {options}"):
+            result = run_linear(
+                input,
+                rows_of(linear_weight, span),
+                index,
+                upstream,
+                linear_bias=None if bias is None else rows_of(bias, span),
+                function=sharded_log_probs,
+                **options,
+            )
+            assert result["loss"].dtype == torch.promote_types(dtype, torch.float32)
+            assert_all_close(result, expected)
+
+
+def the_caller_may_sum_the_inputs_gradient(device):
+    input, linear_weight, target = head(9, 5 * dist.get_world_size(), torch.float64, device)
+    shard = rows_of(linear_weight, (5 * dist.get_rank(), 5))
+    picks = picks_for((9,), len(linear_weight), 3, device)
+    for function, index in [(sharded_head, target), (sharded_log_probs, picks)]:
+        leaf = input.clone().requires_grad_()
+        (whole,) = torch.autograd.grad(function(leaf, shard, index).sum(), leaf)
+        loss = function(leaf, shard, index, sum_input_gradient=False).sum()
+        (part,) = torch.autograd.grad(loss, leaf)
+        dist.all_reduce(part)
+        assert_same_bits(part, whole)
 
 
 def other_shapes(device):
@@ -282,6 +331,15 @@ def bad_input(device):
     ]:
         with pytest.raises(ValueError, match=message):
             sharded_head(input, weight_shard, target, **options)
+    beyond = target.abs() + len(shard) * dist.get_world_size()
+    for error, message, index in [
+        (IndexError, "out of", beyond),
+        (RuntimeError, "out of range", beyond[:, None]),
+        (RuntimeError, "index must hold integers", target.float()),
+        (ValueError, "index must have the tokens' shape", target[1:]),
+    ]:
+        with pytest.raises(error, match=message):
+            sharded_log_probs(input, shard, index)
 
 
 def other_derivatives_are_refused(device):
@@ -306,6 +364,8 @@ def compiled(device):
 
 CHECKS = (
     random_problems,
+    log_probs_of_random_problems,
+    the_caller_may_sum_the_inputs_gradient,
     other_shapes,
     default_layouts,
     padded_shards,

@@ -5,13 +5,16 @@ import os
 import random
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import loss_parallel
 
 import flashloss
 import reference
@@ -216,6 +219,52 @@ def column_parallel_head(device):
     assert_close(head.grad.full_tensor(), expected["grad_linear_weight"])
 
 
+def stock_call_on_sharded_logits(device):
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device)
+    draw = random.Random(0)
+    for _ in range(16):
+        shape = (6, 5 * mesh.size() + 1, *draw.choice([(), (3,)]))
+        logits = normal(shape, draw.choice(DTYPES), device)
+        target, options = labels_for(logits), {"reduction": draw.choice(REDUCTIONS)}
+        every = {"label_smoothing": 0.1, "weight": logits[0].flatten()[: shape[1]].abs()}
+        options |= {name: value for name, value in every.items() if draw.random() < 0.5}
+        upstream = normal(target.shape * (options["reduction"] == "none"), logits.dtype, device)
+        expected = reference.cross_entropy(logits, target, {"loss": upstream}, **options)
+
+        leaf = distribute_tensor(logits, mesh, [Shard(1)]).requires_grad_()
+        given = draw.choice([target, DTensor.from_local(target, mesh)])
+        flashloss.reset_stats()
+        with flashloss.enabled(device), draw.choice([loss_parallel, nullcontext])():
+            input = leaf * 1
+            loss = F.cross_entropy(input, given, **options)
+            input.to_local().data.fill_(torch.nan)  # which stock's gradient would not notice
+            loss.backward(DTensor.from_local(upstream, mesh))
+        assert flashloss.stats()["loss_parallel"] == {"fused": 1, "fallbacks": {}}
+        assert (loss.dtype, loss.placements) == (logits.dtype, (Replicate(),))
+        assert leaf.grad.placements == leaf.placements
+        assert_close(loss.to_local(), expected["loss"])
+        assert_close(leaf.grad.full_tensor(), expected["grad_input"])
+
+
+def stock_calls_that_stay_with_stock(device):
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device)
+    logits, target, _ = even_problem(device)
+    expected = F.cross_entropy(logits, target)
+    by_class, whole = (distribute_tensor(logits, mesh, [p]) for p in (Shard(1), Replicate()))
+    flashloss.reset_stats()
+    with flashloss.enabled(device):
+        losses = [F.cross_entropy(whole, DTensor.from_local(target, mesh))]
+        with loss_parallel():
+            compiled = torch.compile(F.cross_entropy, backend="aot_eager")
+            losses.append(compiled(by_class, DTensor.from_local(target, mesh)))
+    with loss_parallel():
+        losses.append(F.cross_entropy(by_class, target))
+    reasons = {"the logits are not sharded by class alone": 1}
+    assert flashloss.stats()["loss_parallel"] == {"fused": 0, "fallbacks": reasons}
+    for loss in losses:
+        torch.testing.assert_close(loss.to_local(), expected)
+
+
 def two_dimensional_meshes(device):
     for shape in [(1, dist.get_world_size()), (dist.get_world_size(), 1)]:
         mesh = init_device_mesh(device, shape)
@@ -299,7 +348,8 @@ def run_checks(device):
     checks = list(CHECKS)
     if device == "cpu":
         checks += [column_parallel_head, two_dimensional_meshes, subgroup, bad_input]
-        checks += [compiled] if dist.get_world_size() == 2 else []
+        checks += [stock_call_on_sharded_logits]
+        checks += [compiled, stock_calls_that_stay_with_stock] * (dist.get_world_size() == 2)
     if dist.get_backend() == "nccl":  # gloo itself copies through the host
         checks += [no_host_sync]
     for check in checks:

@@ -82,6 +82,10 @@ def test_sharded_losses(group):
     ]:
         for name in ("weight", "z_loss", "vocab_start", "group"):
             assert_refused(function, arguments, name, "1", "must be .*, not str")
+    head["index"] = head.pop("target")
+    for name in ("index", "softcap", "vocab_start", "group"):
+        function = flashloss.distributed.linear_log_probs
+        assert_refused(function, head, name, "1", "must be .*, not str")
 
 
 def test_modules():

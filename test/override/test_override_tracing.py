@@ -296,4 +296,7 @@ def test_dtensor(device, override, mesh, sharded):
             value = F.cross_entropy(DTensor.from_local(input, mesh, [Shard(1)]), target).to_local()
             value.backward(upstream_for(value))
     assert_agree((value, input.grad), exact(with_gradients(F.cross_entropy), input, target))
-    assert fallbacks()["cross_entropy_loss"] == {"tensor subclass": 1}
+    if sharded == "samples":
+        assert fallbacks()["cross_entropy_loss"] == {"tensor subclass": 1}
+    else:
+        assert flashloss.stats()["loss_parallel"] == {"fused": 1, "fallbacks": {}}

@@ -10,6 +10,7 @@ from _flashloss_autoload import DEVICES
 
 from .._runtime.library import ops
 from .._torch.compiler import uncompiled
+from .sharded_logits import override_sharded_logits
 from .torch_head import override_torch_head
 
 
@@ -30,6 +31,7 @@ def enable(device: str | torch.device = "cuda") -> None:
         warnings.warn("this torch is for ROCm, so flashloss serves only the CPU", stacklevel=2)
     ops._set_enabled(_device_type(device), True)
     override_torch_head()
+    override_sharded_logits()
 
 
 @uncompiled

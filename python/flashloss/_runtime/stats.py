@@ -13,6 +13,7 @@ from .._torch.compiler import runs_while_tracing, uncompiled
 from .library import ops
 
 _ROUTES = ("torch.compile", "fuse_head", *INTEGRATIONS, "linear_cross_entropy")
+_ROUTES += ("loss_parallel", "megatron", "torchtitan")
 
 # The calls of each route, by the reason of their fallback. Fused calls have the reason None.
 _calls: dict[str, Counter[str | None]] = {route: Counter() for route in _ROUTES}
@@ -68,7 +69,7 @@ def stats() -> dict[str, OperatorStats]:
     """Counts the calls that flashloss served, and the reasons why it left the others.
 
     There is an entry for each overridden aten operator, and for "torch.compile", "fuse_head",
-    "transformers", "trl" and torch's own "linear_cross_entropy". For example
+    each integration, and torch's own "linear_cross_entropy" and "loss_parallel". For example
     `{"cross_entropy_loss": {"fused": 3, "fallbacks": {"tensor subclass": 1}}, ...}`.
     """
     entries: dict[str, OperatorStats] = {}

@@ -1,7 +1,5 @@
 """A head whose classes are split between ranks, as in Megatron and torchtitan."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -9,7 +7,9 @@ from torch import Tensor
 from .._losses.arguments import constants, sample_options, scaling_options
 from .._losses.errors import explain_failure, require_tensors
 from .._losses.results import CrossEntropyStats, may_return_stats
+from .._torch.distributed import name_of
 from . import _shards
+from ._local_head import local_head
 from ._shards import replicated, shared
 
 
@@ -37,13 +37,13 @@ def linear_cross_entropy(
     logits_dtype: torch.dtype | None = None,
     max_saved_bytes: int | None = None,
     low_memory: bool | None = None,
+    sum_input_gradient: bool = True,
     return_stats: bool = False,
 ) -> Tensor | CrossEntropyStats:
     """`flashloss.linear_cross_entropy` of a weight whose rows are split between ranks.
 
     Every rank passes the same hidden states, targets and options, and gets the same result as a
-    plain tensor. The backward sums the gradient of `input` over the ranks, so nothing else may.
-    Class and sample weights get no gradients, and there are no second ones.
+    plain tensor. Class and sample weights get no gradients, and there are no second ones.
     Arguments not listed are as in `flashloss.linear_cross_entropy`.
 
     Args:
@@ -60,32 +60,15 @@ def linear_cross_entropy(
             plain shards are equally wide.
         linear_bias: Split like the weight.
         weight: Class weights for the whole vocabulary.
+        sum_input_gradient: The backward sums the gradient of `input` over the ranks, so nothing
+            else may. With False each rank gets its own classes' part, for the caller to sum.
     """
     require_tensors(input=input, weight_shard=weight_shard, target=target)
     try:
-        if weight_shard.ndim != 2:
-            shape = tuple(weight_shard.shape)
-            raise ValueError(f"weight_shard must have shape (classes, hidden), but has {shape}")
-        if _shards.is_dtensor(weight_shard):
-            if not (group is None and vocab_start is None):
-                raise ValueError("a DTensor sets group and vocab_start: leave them out")
-            input, group, vocab_start, total_classes = _from_mesh(
-                input, weight_shard, total_classes
-            )
-        bias = _shards.sharded("linear_bias", linear_bias, "weight_shard", weight_shard)
-        rows = _shards.sharded("weight_shard", weight_shard, "weight_shard", weight_shard)
-
-        rank, world_size = _shards.rank_and_size(group)
-        width = rows.shape[0]
-        if total_classes is None:
-            total_classes = width * world_size
-        if vocab_start is None:
-            vocab_start = rank * max(width, _shards.chunk_width(total_classes, world_size))
-        start, end = min(vocab_start, total_classes), min(vocab_start + width, total_classes)
-        if end - start < width:
-            rows, bias = _without_padding(rows, bias, end - start)
-
-        hidden = shared("input", input, group)
+        hidden, rows, bias, place = local_head(
+            input, weight_shard, linear_bias, group, vocab_start, total_classes, sum_input_gradient
+        )
+        group = place.group
         logit_scale = shared("logit_scale", logit_scale, group)
         temperature = shared("temperature", temperature, group)
         sample_weight = replicated("sample_weight", sample_weight)
@@ -95,7 +78,8 @@ def linear_cross_entropy(
         options |= scaling_options(hidden, logit_scale, softcap, temperature)
         target, weight = replicated("target", target), replicated("weight", weight)
         # The operator gathers the summaries itself, in chunks whose size the ranks must agree on.
-        _shards.gather(hidden.new_empty(0, dtype=torch.float64), start, end, total_classes, group)
+        _shards.gather(hidden.new_empty(0, dtype=torch.float64), *place)
+        rank, world_size = _shards.rank_and_size(group)
         results = torch.ops.flashloss._sharded_linear_cross_entropy.default(
             hidden,
             rows,
@@ -107,39 +91,14 @@ def linear_cross_entropy(
             logits_dtype=logits_dtype,
             max_saved_bytes=max_saved_bytes,
             low_memory=low_memory,
-            first_class=start,
-            total_classes=total_classes,
+            first_class=place.start,
+            total_classes=place.total,
             rank=rank,
             world_size=world_size,
-            group_name=_shards.name_of(group),
+            group_name=name_of(group),
             stats=return_stats,
         )
         return CrossEntropyStats(*results) if return_stats else results[0]
     except Exception:
         explain_failure(linear_cross_entropy, locals(), takes_dtensors=True)
         raise
-
-
-def _from_mesh(
-    input: Any, weight: Any, total_classes: int | None
-) -> tuple[Tensor, dist.ProcessGroup, int, int]:
-    """The hidden states of all the vocabulary's ranks, their group, and this rank's bounds."""
-    from torch.distributed.tensor import Replicate
-
-    mesh, axis, rows = (
-        weight.device_mesh,
-        _shards.class_axis("weight_shard", weight, 0),
-        len(weight),
-    )
-    if _shards.is_dtensor(input) and input.device_mesh == mesh:
-        placements = [Replicate() if i == axis else p for i, p in enumerate(input.placements)]
-        input = input.redistribute(placements=placements)
-    start = mesh.get_local_rank(axis) * _shards.chunk_width(rows, mesh.size(axis))
-    return input, mesh.get_group(axis), start, rows if total_classes is None else total_classes
-
-
-def _without_padding(rows: Tensor, bias: Tensor | None, classes: int) -> tuple[Tensor, Any]:
-    if bias is not None and bias.shape != rows.shape[:1]:
-        shape = tuple(bias.shape)
-        raise ValueError(f"linear_bias must have shape ({len(rows)},), but has {shape}")
-    return rows[:classes], None if bias is None else bias[:classes]

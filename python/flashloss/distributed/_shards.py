@@ -7,6 +7,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._torch.distributed import assert_on_device, name_of
+
 Group = dist.ProcessGroup | None
 
 
@@ -55,10 +57,6 @@ def rank_and_size(group: Group) -> tuple[int, int]:
     return rank, dist.get_world_size(group)
 
 
-def name_of(group: Group) -> str:
-    return (group or dist.distributed_c10d._get_default_group()).group_name
-
-
 def chunk_width(classes: int, world_size: int) -> int:
     """How many classes `torch.chunk` gives to each shard but the last ones."""
     return (classes + world_size - 1) // world_size
@@ -94,7 +92,7 @@ def gather(summary: Tensor, start: int, end: int, total: int, group: Group) -> T
     # Shards in any order tile the vocabulary if each ends where another starts, or at the total.
     starts, ends, totals = messages[:, -len(bounds) :].unbind(1)
     joined = F.pad(starts, (0, 1), value=total).sort().values == F.pad(ends, (0, 1)).sort().values
-    torch._assert_async(
+    assert_on_device(
         joined.all() & (totals == total).all(),
         "flashloss.distributed: the shards do not tile the vocabulary; "
         "give each rank its vocab_start and the same total_classes",

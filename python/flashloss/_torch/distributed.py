@@ -1,0 +1,35 @@
+"""Torch's private names that vocabulary parallelism needs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def name_of(group: dist.ProcessGroup | None) -> str:
+    return (group or dist.distributed_c10d._get_default_group()).group_name
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Raises `RuntimeError` on the CPU. On CUDA it is a device assertion, which needs no sync."""
+    torch._assert_async(condition, message)
+
+
+def intercept_subclasses(name: str, serve: Callable[..., Tensor | None]) -> torch.library.Library:
+    """Offers `serve` an aten operator's calls on tensor subclasses, while the result is kept.
+
+    Autograd decomposes a composite operator before a subclass sees it. This key lies above
+    autograd, and plain tensors lack it. A call for which `serve` gives None goes on as before.
+    """
+    key = "PythonTLSSnapshot"
+    previous: Any = torch.library.get_kernel(f"aten::{name}", key)
+
+    def kernel(keys: Any, *arguments: Any) -> Tensor:
+        result = serve(*arguments)
+        return previous.call_boxed(keys, *arguments) if result is None else result
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(name, kernel, key, with_keyset=True)
+    return library

@@ -1,0 +1,82 @@
+"""Several log-probabilities a token from a sharded head, whose engine takes only one.
+
+Aten's operators go through this rank's classes a slab at a time, and again in the backward. Two
+calls of the engine would round the picks' gradient apart from the softmax's, which it may cancel.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from .._losses.log_probs import linear_log_probs
+from .._torch.distributed import assert_on_device
+from . import _shards
+from ._local_head import Place
+
+_SLAB_LOGITS = 2**26
+
+
+def several_picks(
+    hidden: Tensor, rows: Tensor, bias: Tensor | None, picks: Tensor, place: Place, **options: Any
+) -> Tensor:
+    """`options` are those of `linear_log_probs`."""
+    for name in ("logit_scale", "temperature"):
+        options[name] = _shards.shared(name, options[name], place.group)
+    tokens, index = hidden.reshape(-1, hidden.shape[-1]), picks.reshape(-1, picks.shape[-1])
+    with torch.no_grad():  # On no tokens, the engine only checks the arguments.
+        one_row, one_bias = rows.new_empty(1, rows.shape[1]), _first(bias, len(rows))
+        empty = linear_log_probs(tokens[:0], one_row, index[:0], linear_bias=one_bias, **options)
+    assert_on_device((index < place.total).all(), "flashloss: an index is out of range")
+    tokens = tokens.masked_fill((index < 0).all(-1, keepdim=True), 0)
+
+    budget = (options["chunk_size"] or 0) * len(rows) or _SLAB_LOGITS
+    width = max(budget // max(len(tokens), 1), 1)
+    slabs, wide = rows.split(width), tokens.to(empty.dtype)  # in which the slabs' gradients add up
+    biases = [None] * len(slabs) if bias is None else bias.split(width)
+    logits, lses = 0, []
+    for n, (slab, slab_bias) in enumerate(zip(slabs, biases, strict=True)):
+        operands = wide, tokens.dtype, slab, slab_bias, index - (place.start + n * width)
+        picked, lse = checkpoint(_summarize, *operands, options, use_reentrant=False)
+        logits, lses = logits + picked, [*lses, lse]
+    own = torch.cat([logits, torch.stack(lses).logsumexp(0)], -1)  # type: ignore[list-item]
+
+    # Every rank has the same upstream gradient, so its own part is all that it differentiates.
+    parts = list(_shards.gather(own.detach(), *place))
+    parts[dist.get_rank(place.group)] = own
+    all_logits, all_lses = torch.stack(parts).split([index.shape[-1], 1], -1)
+    result = torch.where(index >= 0, all_logits.sum(0) - all_lses.logsumexp(0), 0)
+    return result.to(empty.dtype).view(picks.shape)
+
+
+def _first(bias: Tensor | None, classes: int) -> Tensor | None:
+    if bias is not None and bias.shape != (classes,):
+        raise ValueError(f"linear_bias must have shape ({classes},), but has {tuple(bias.shape)}")
+    return None if bias is None else bias.new_empty(1)
+
+
+def _summarize(
+    wide: Tensor,
+    dtype: torch.dtype,
+    slab: Tensor,
+    bias: Tensor | None,
+    index: Tensor,
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor]:
+    """The picks' logits, which are 0 outside the slab, and its log-sum-exp, both in float64."""
+    if options["logits_dtype"] == torch.float32:
+        with torch.autocast(wide.device.type, enabled=False):
+            logits = F.linear(wide, slab.to(wide.dtype))
+    else:
+        logits = F.linear(wide.to(dtype), slab).to(wide.dtype)
+    logits = (logits if bias is None else logits + bias) * options["logit_scale"]
+    if (softcap := options["softcap"]) is not None:
+        logits = softcap * (logits / softcap).tanh()
+    # One more class, without probability, keeps an empty or masked slab's gradient finite.
+    logits = F.pad(logits / options["temperature"], (0, 1), value=torch.finfo(wide.dtype).min)
+    is_here = (index >= 0) & (index < len(slab))
+    picked = torch.where(is_here, logits.gather(-1, index * is_here), 0)
+    return picked.double(), logits.logsumexp(-1, keepdim=True).double()
