@@ -37,19 +37,23 @@ def several_picks(
     width = max(budget // max(len(tokens), 1), 1)
     slabs, wide = rows.split(width), tokens.to(empty.dtype)  # in which the slabs' gradients add up
     biases = [None] * len(slabs) if bias is None else bias.split(width)
-    logits, lses = 0, []
+    summaries = []
     for n, (slab, slab_bias) in enumerate(zip(slabs, biases, strict=True)):
         operands = wide, tokens.dtype, slab, slab_bias, index - (place.start + n * width)
-        picked, lse = checkpoint(_summarize, *operands, options, use_reentrant=False)
-        logits, lses = logits + picked, [*lses, lse]
-    own = torch.cat([logits, torch.stack(lses).logsumexp(0)], -1)  # type: ignore[list-item]
+        summaries.append(checkpoint(_summarize, *operands, options, use_reentrant=False))
+    own = _joined(summaries)
 
     # Every rank has the same upstream gradient, so its own part is all that it differentiates.
     parts = list(_shards.gather(own.detach(), *place))
     parts[dist.get_rank(place.group)] = own
-    all_logits, all_lses = torch.stack(parts).split([index.shape[-1], 1], -1)
-    result = torch.where(index >= 0, all_logits.sum(0) - all_lses.logsumexp(0), 0)
+    whole = _joined(parts)
+    result = torch.where(index >= 0, whole[:, :-1] - whole[:, -1:], 0)
     return result.to(empty.dtype).view(picks.shape)
+
+
+def _joined(summaries: list[Tensor]) -> Tensor:
+    stack = torch.stack(summaries)
+    return torch.cat([stack[..., :-1].sum(0), stack[..., -1:].logsumexp(0)], -1)
 
 
 def _first(bias: Tensor | None, classes: int) -> Tensor | None:
@@ -65,8 +69,8 @@ def _summarize(
     bias: Tensor | None,
     index: Tensor,
     options: dict[str, Any],
-) -> tuple[Tensor, Tensor]:
-    """The picks' logits, which are 0 outside the slab, and its log-sum-exp, both in float64."""
+) -> Tensor:
+    """The picks' logits, which are 0 outside the slab, and last its log-sum-exp, in float64."""
     if options["logits_dtype"] == torch.float32:
         with torch.autocast(wide.device.type, enabled=False):
             logits = F.linear(wide, slab.to(wide.dtype))
@@ -79,4 +83,4 @@ def _summarize(
     logits = F.pad(logits / options["temperature"], (0, 1), value=torch.finfo(wide.dtype).min)
     is_here = (index >= 0) & (index < len(slab))
     picked = torch.where(is_here, logits.gather(-1, index * is_here), 0)
-    return picked.double(), logits.logsumexp(-1, keepdim=True).double()
+    return torch.cat([picked, logits.logsumexp(-1, keepdim=True)], -1).double()
