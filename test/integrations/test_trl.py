@@ -85,6 +85,28 @@ def test_scored_classes_with_padding_and_repeats(device):
     assert_gradients_near([got[0], got[5]], [expected[0], scores], tensors, 2e-5)
 
 
+@pytest.mark.parametrize("outputs", [(), OUTPUTS], ids=["alone", "with statistics"])
+def test_support_with_padding_and_repeats(device, outputs):
+    tensors, targets = operands(device)
+    support = torch.randint(CLASSES, (TOKENS, 6), device=device)
+    support[:, 2], support[:, 1], support[::3, 3:] = targets, support[:, 0], -1
+    support[4] = targets[4]  # as for a tool's tokens
+    scored = support[:, 1:5]
+    got = ask(tensors, targets, 3.0, 0.7, outputs, support, scored)
+    assert flashloss.stats()["trl"] == {"fused": 1, "fallbacks": {}}
+
+    whole = exact(tensors, targets, 3.0, 0.7)
+    is_drawn = (support[..., None] == torch.arange(CLASSES, device=device)).any(1)
+    logs = whole[5].masked_fill(~is_drawn, -torch.inf).log_softmax(-1)
+    scores = logs.gather(1, scored.clamp(min=0)).where(scored >= 0, 0)
+    expected = [logs.gather(1, targets[:, None])[:, 0], scores, *whole[1:2] * bool(outputs)]
+    ours = [got[0], got[5], *got[1:2] * bool(outputs)]
+    assert_near(ours, expected, 2e-5)
+    assert_gradients_near(ours, expected, tensors, 2e-5)
+    switch.disable()
+    torch.testing.assert_close(got, ask(tensors, targets, 3.0, 0.7, outputs, support, scored))
+
+
 @pytest.mark.parametrize("wanted", OUTPUTS)
 def test_only_what_is_wanted_is_given(wanted):
     got = ask(*operands(), outputs=(wanted,))
@@ -92,11 +114,14 @@ def test_only_what_is_wanted_is_given(wanted):
     assert set(given) == {"log_probs", wanted} and got[5] is None
 
 
-@pytest.mark.parametrize("form", ["bfloat16", "autocast"])
+@pytest.mark.parametrize(
+    "form", ["", "hidden", "weight", "bias", "weight bias", "hidden weight", "autocast"]
+)
 def test_types(device, form):
+    """`form` names the operands that are float32. The others are bfloat16."""
     tensors, targets = operands(device, torch.bfloat16)
-    wide = [tensor.float() for tensor in tensors]
-    given = wide if form == "autocast" else tensors
+    pairs = zip(("hidden", "weight", "bias"), tensors, strict=True)
+    given = [each.float() if name in form or form == "autocast" else each for name, each in pairs]
     with torch.autocast(device, torch.bfloat16, enabled=form == "autocast"):
         got = ask(given, targets)
     expected = exact(tensors, targets)
@@ -107,7 +132,6 @@ def test_types(device, form):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_frozen_head_in_float32_peaks_no_higher_than_trls(dtype, device):
-    """`cast_lm_head_to_fp32` widens the hidden states, and GRPOTrainer the head too."""
     hidden = torch.randn(256, 64, device=device, requires_grad=True)
     weight = torch.randn(16384, 64, device=device, dtype=dtype)
     targets = torch.randint(len(weight), (len(hidden),), device=device)
@@ -122,7 +146,9 @@ def test_frozen_head_in_float32_peaks_no_higher_than_trls(dtype, device):
     if dtype == torch.float32:
         assert counters == {"fused": 3, "fallbacks": {}}
     else:
-        assert counters["fallbacks"] == {"a head of another dtype than the hidden states": 3}
+        assert counters["fallbacks"] == {
+            "hidden states with more digits than the head, which we would have to copy": 3
+        }
     switch.disable()
     assert_near(got, step(), 2e-5)
     assert peak <= peak_bytes_on(device, step)
@@ -136,14 +162,9 @@ def test_batch_without_a_label_gives_zero_gradients(device):
     assert not any(gradient.any() for gradient in gradients)
 
 
-@pytest.mark.parametrize("reason", ["support_ids", "not positive", "ZeRO-3"])
-def test_what_we_cannot_serve_goes_to_trl_and_is_counted(reason):
+def test_what_we_cannot_serve_goes_to_trl_and_is_counted():
     tensors, targets = operands()
-    options = {"scale": -1.0} if reason == "not positive" else {}
-    if reason == "support_ids":
-        options["support"] = torch.stack([targets, (targets + 1) % CLASSES], 1)
-    if reason == "ZeRO-3":
-        tensors[1].ds_id = 0
+    reason, options = "not positive", {"scale": -1.0}
     got = ask(tensors, targets, **options)
     ((counted, count),) = flashloss.stats()["trl"]["fallbacks"].items()
     assert reason in counted and count == 1 and flashloss.stats()["trl"]["fused"] == 0
@@ -169,6 +190,15 @@ def test_trl_that_has_changed_is_left_alone_with_a_warning(name, value, monkeypa
     switch.disable()
     monkeypatch.setattr(utils, name, value)
     function = utils._ChunkedLogProbFunction
-    with pytest.warns(UserWarning, match=r"trl \d+\.\d+\S* is not supported"):
+    with pytest.warns(UserWarning, match=r"trl 1\.\S* is not supported.*supports trl 0.24 to 1.20"):
         switch.enable()
     assert utils._ChunkedLogProbFunction is function
+
+
+def test_trl_that_is_too_old_gets_one_warning(monkeypatch):
+    switch.disable()
+    monkeypatch.setattr("trl.__version__", "0.19.1")
+    with pytest.warns(UserWarning, match="trl 0.19.1 .* supports trl 0.24 to 1.20") as caught:
+        for _ in range(2):
+            switch.enable(), switch.disable()
+    assert len(caught) == 1

@@ -20,6 +20,7 @@ class Patch:
         change: Patches the module, and returns the function that undoes that. If the module is not
             as it expects, it changes nothing and raises `HasMoved`.
         part: What the module is, if few programs use it. Only those are warned when it has changed.
+        releases: Those of the library that we serve, for the warning.
     """
 
     def __init__(
@@ -28,8 +29,9 @@ class Patch:
         module: str,
         change: Callable[[ModuleType], Callable[[], None]],
         part: str | None = None,
+        releases: str | None = None,
     ) -> None:
-        self._part = part
+        self._part, self._releases = part, releases
         self._library, self._module, self._change = library, module, change
         self._undo: Callable[[], None] | None = None
         self.is_enabled = False
@@ -64,6 +66,8 @@ class Patch:
         if self._part is not None:
             reason = f"{self._part} of {reason}"
         warning = f"{reason} by flashloss and runs as it is, because {difference}"
+        if self._releases is not None:
+            warning += f". flashloss supports {self._library} {self._releases}"
         count_fallback(self._library, reason, warning)
 
 

@@ -5,33 +5,36 @@ from torch import Tensor
 
 from .._losses.distillation import distillation_loss, linear_distillation_loss
 from ._trl_internals import DivergenceRequest, GkdRequest
-from ._trl_operands import cast_obstacle, obstacle_in
+from ._trl_operands import head_of, obstacle_in
 
 
 def serve_divergence(request: DivergenceRequest) -> tuple[Tensor, Tensor] | str:
-    student, teacher = request[0:3], request[3:6]
-    obstacle = obstacle_in([*student, *teacher], list(request[7:]))
-    obstacle = obstacle or cast_obstacle(*student) or cast_obstacle(*teacher)
-    if obstacle is not None:
+    if obstacle := obstacle_in([*request[:6]], list(request[7:])):
         return obstacle
-    teacher_bias = request.teacher_bias
-    stats = linear_distillation_loss(
-        request.student_hidden,
-        request.student_weight,
-        request.teacher_hidden.detach(),
-        request.teacher_weight.detach(),
-        linear_bias=request.student_bias,
-        teacher_bias=None if teacher_bias is None else teacher_bias.detach(),
-        logits_dtype=torch.float32,
-        beta=request.beta,
-        temperature=request.temperature,
-        logit_scale=request.student_logit_scale,
-        softcap=request.student_final_logit_softcapping,
-        teacher_logit_scale=request.teacher_logit_scale,
-        teacher_softcap=request.teacher_final_logit_softcapping,
-        reduction="none",
-        return_stats=True,
-    )
+    student, teacher = head_of(*request[0:3]), head_of(*request[3:6])
+    if isinstance(student, str) or isinstance(teacher, str):
+        return student if isinstance(student, str) else str(teacher)
+    needs_cast = student.needs_cast() or teacher.needs_cast()
+    if needs_cast and student.hidden.dtype != teacher.hidden.dtype:
+        return "a student and a teacher that need different casts"
+    with student.casting(), teacher.casting():
+        stats = linear_distillation_loss(
+            student.hidden,
+            student.weight,
+            teacher.hidden.detach(),
+            teacher.weight.detach(),
+            linear_bias=student.bias,
+            teacher_bias=None if teacher.bias is None else teacher.bias.detach(),
+            logits_dtype=torch.float32,
+            beta=request.beta,
+            temperature=request.temperature,
+            logit_scale=request.student_logit_scale,
+            softcap=request.student_final_logit_softcapping,
+            teacher_logit_scale=request.teacher_logit_scale,
+            teacher_softcap=request.teacher_final_logit_softcapping,
+            reduction="none",
+            return_stats=True,
+        )
     return stats.loss.float(), stats.entropy.detach().float()
 
 

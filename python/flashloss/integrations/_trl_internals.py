@@ -1,12 +1,16 @@
-"""All that we know of TRL's private names, which are those of TRL 1.20.
+"""All that we know of TRL's private names.
 
-TRL's trainers never call the model's head. They pass its operands to one autograd Function, which
-`trl.trainer.utils` looks up by name at each call. The distillation trainer has a Function of its
-own, and the GKD trainer takes a loss of whole logits.
+From 1.15 on, TRL's trainers never call the model's head. They pass its operands to one autograd
+Function, which `trl.trainer.utils` looks up by name at each call. The distillation trainer has a
+Function of its own, and the GKD trainer takes a loss of whole logits. Earlier trainers read the
+model's logits, except that SFT has a chunked head in the later of those releases.
 """
 
 import inspect
+import re
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -16,7 +20,9 @@ from torch import Tensor
 from .._runtime.stats import count_fallback, count_fused
 from ._patch import HasMoved
 
+RELEASES = "0.24 to 1.20"
 MODULE = "trl.trainer.utils"
+SFT_MODULE = "trl.trainer.sft_trainer"
 DISTILLATION_MODULE = "trl.trainer.distillation_trainer"
 GKD_MODULE = "trl.experimental.gkd.gkd_trainer"
 TILE_TOKENS = 4096
@@ -39,9 +45,9 @@ class Request(NamedTuple):
     logit_scale: float
     outputs: tuple[str, ...]
     """The fields of `Reply` that are wanted besides `log_probs`."""
-    support_ids: Tensor | None
-    """For each token, the classes over which to normalise, in place of all."""
-    score_ids: Tensor | None
+    support_ids: Tensor | None = None
+    """For each token, the classes over which to normalise, in place of all. It came with 1.17."""
+    score_ids: Tensor | None = None
     """For each token, more classes whose log-probabilities are wanted. -1 is padding."""
 
 
@@ -54,6 +60,24 @@ class Reply(NamedTuple):
     mean_logits: Tensor | None
     is_top1: Tensor | None
     score_log_probs: Tensor | None
+
+
+class SftRequest(NamedTuple):
+    """The arguments of SFT's chunked head before 1.15.
+
+    It gives the loss, and the sums of the right predictions, of the entropies and of the tokens.
+    """
+
+    hidden_states: Tensor
+    lm_head_weight: Tensor
+    chunk_size: int
+    """In tokens."""
+    labels: Tensor | None
+    shift_labels: Tensor | None
+    num_items_in_batch: Tensor | int | None
+    logit_scale: float
+    final_logit_softcapping: float | None
+    lm_head_bias: Tensor | None
 
 
 class DivergenceRequest(NamedTuple):
@@ -87,8 +111,31 @@ class GkdRequest(NamedTuple):
     temperature: float
     reduction: str
     """Its "batchmean" divides by the tokens that count, or without labels by the first size."""
-    num_items_in_batch: Tensor | int | None
+    num_items_in_batch: Tensor | int | None = None
     """The divisor, whatever the reduction."""
+
+
+def reads_logits() -> bool:
+    """Whether the imported release is one whose trainers call the model's head."""
+    version = getattr(sys.modules["trl"], "__version__", "")
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if () < release < (0, 24):
+        raise HasMoved("it is too old")
+    return () < release < (1, 15)
+
+
+def keep_from_triton(module: ModuleType, is_deferred: Callable[[Tensor], bool]) -> _Undo:
+    """TRL 1.14 hands CUDA logits to a kernel, which would compute deferred ones."""
+    name = "_supports_trl_loss_kernel"
+    original: Any = getattr(module, name, None)
+    if original is None:
+        return lambda: None
+
+    def supports(logits: Tensor, *arguments: Any, **keywords: Any) -> bool:
+        return not is_deferred(logits) and original(logits, *arguments, **keywords)
+
+    setattr(module, name, supports)
+    return lambda: setattr(module, name, original)
 
 
 # These send a request to `serve`, and to TRL's own code if that gives the reason for a fallback in
@@ -97,9 +144,26 @@ class GkdRequest(NamedTuple):
 
 def replace_head(module: ModuleType, serve: Callable[[Request], Reply | str]) -> _Undo:
     fields = getattr(getattr(module, "FusedCausalLMOutput", None), "__annotations__", ())
-    if tuple(fields) != ("loss", *Reply._fields, "label_mask", "aux_loss"):
+    count = len(Reply._fields) - ("score_log_probs" not in fields)
+    if tuple(fields) != ("loss", *Reply._fields[:count], "label_mask", "aux_loss"):
         raise HasMoved(f"{_FUNCTION} gives other results")
-    return _replace_function(module, _FUNCTION, Request, serve)
+
+    def serve_this_release(request: Request) -> tuple[Any, ...] | str:
+        reply = serve(request)
+        return reply if isinstance(reply, str) else reply[:count]
+
+    return _replace_function(module, _FUNCTION, Request, serve_this_release)
+
+
+def replace_sft_head(
+    module: ModuleType, serve: Callable[[SftRequest], tuple[Tensor, ...] | str]
+) -> _Undo:
+    name = "_chunked_cross_entropy_loss"
+    original = getattr(module, name, None)
+    if original is None:
+        return lambda: None
+    setattr(module, name, _diverted(name, original, original, SftRequest, serve))
+    return lambda: setattr(module, name, original)
 
 
 def replace_divergence(
@@ -131,13 +195,16 @@ def _diverted(
     name: str, stock: Callable, declared_as: Callable, request: Any, serve: Callable
 ) -> Callable:
     signature = inspect.signature(declared_as)
-    if tuple(signature.parameters) != request._fields:
+    # An earlier release lacks the fields that have defaults.
+    count = max(len(signature.parameters), len(request._fields) - len(request._field_defaults))
+    if tuple(signature.parameters) != request._fields[:count]:
         raise HasMoved(f"{name} takes other arguments")
 
     def call(*arguments: Any, **keywords: Any) -> Any:
         bound = signature.bind(*arguments, **keywords)
         bound.apply_defaults()
-        reply = serve(request(*bound.args))
+        with _gathered([each for each in bound.args if hasattr(each, "ds_id")]):
+            reply = serve(request(*bound.args))
         if isinstance(reply, str):
             count_fallback("trl", reply)
             return stock(*arguments, **keywords)
@@ -145,3 +212,9 @@ def _diverted(
         return reply
 
     return call
+
+
+def _gathered(partitioned: list[Tensor]) -> AbstractContextManager[Any]:
+    """Some of TRL's heads gather the parameters of DeepSpeed ZeRO-3 only within themselves."""
+    gather = getattr(sys.modules[MODULE], "maybe_gather_lm_head_ctx", None)
+    return gather(*partitioned) if partitioned and gather else nullcontext()

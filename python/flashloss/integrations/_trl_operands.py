@@ -1,4 +1,7 @@
-"""Which of TRL's operands we can take."""
+"""Which of TRL's operands we can take, and in what form."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,18 +11,40 @@ from .._runtime.devices import device_obstacle
 
 def obstacle_in(tensors: list[Tensor | None], scaling: list[float | None]) -> str | None:
     operands = [each for each in tensors if each is not None]
-    if any(hasattr(operand, "ds_id") for operand in operands):
-        return "DeepSpeed ZeRO-3 frees the head before the backward"
     if any(type(operand) not in (Tensor, torch.nn.Parameter) for operand in operands):
         return "tensor subclass"
+    if any(hasattr(operand, "ds_id") and operand.numel() == 0 for operand in operands):
+        return "DeepSpeed ZeRO-3 has not gathered the head"
     if not all(number is None or number > 0 for number in scaling):
         return "a scale, softcap or temperature that is not positive"
     return device_obstacle(operands[0].device)
 
 
-def cast_obstacle(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
-    """Outside autocast, TRL casts the head a tile at a time. We would hold a copy of all of it."""
-    if torch.is_autocast_enabled(hidden.device.type):
-        return None
-    fits = weight.dtype == hidden.dtype and (bias is None or bias.dtype == hidden.dtype)
-    return None if fits else "a head of another dtype than the hidden states"
+class Head(NamedTuple):
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+    def needs_cast(self) -> bool:
+        fits = all(each is None or each.dtype == self.hidden.dtype for each in self)
+        return not fits and not torch.is_autocast_enabled(self.hidden.device.type)
+
+    def casting(self) -> AbstractContextManager[Any]:
+        """TRL multiplies in autocast's dtype, or else in that of the hidden states."""
+        if not self.needs_cast():
+            return nullcontext()
+        return torch.autocast(self.hidden.device.type, self.hidden.dtype, cache_enabled=False)
+
+
+def head_of(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Head | str:
+    """The operands for a call within `casting`, or the reason to leave them to TRL."""
+    # ZeRO-3 soon takes the parameters' data away. A view keeps it for the backward.
+    weight, bias = weight.view_as(weight), None if bias is None else bias.view_as(bias)
+    if hidden.element_size() == 2 or torch.is_autocast_enabled(hidden.device.type):
+        return Head(hidden, weight, bias)
+    if weight.dtype == hidden.dtype:
+        return Head(hidden, weight, None if bias is None else bias.to(hidden.dtype))
+    # `cast_lm_head_to_fp32` widens 16-bit states. Our logits of those are float32 already.
+    if weight.element_size() == 2 and torch.equal(narrow := hidden.to(weight.dtype), hidden):
+        return Head(narrow, weight, bias)
+    return "hidden states with more digits than the head, which we would have to copy"
