@@ -12,8 +12,15 @@ from _flashloss_autoload import INTEGRATIONS
 from .._torch.compiler import runs_while_tracing, uncompiled
 from .library import ops
 
-_ROUTES = ("torch.compile", "fuse_head", *INTEGRATIONS, "linear_cross_entropy")
-_ROUTES += ("loss_parallel", "megatron", "torchtitan")
+_ROUTES = (
+    "torch.compile",
+    "fuse_head",
+    *INTEGRATIONS,
+    "megatron",
+    "torchtitan",
+    "linear_cross_entropy",
+    "loss_parallel",
+)
 
 # The calls of each route, by the reason of their fallback. Fused calls have the reason None.
 _calls: dict[str, Counter[str | None]] = {route: Counter() for route in _ROUTES}

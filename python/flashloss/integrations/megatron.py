@@ -1,0 +1,98 @@
+"""A hook for Megatron-Core: `model(..., labels=labels, output_processor=output_processor)`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import distributed
+from .._losses.log_probs import linear_log_probs
+from .._runtime.devices import device_obstacle
+from .._runtime.stats import count_fallback, count_fused
+from ._head_call import forward_replaced, hook_obstacle
+
+__all__ = ["output_processor"]
+
+
+def output_processor(
+    *,
+    hidden_states: Tensor,
+    output_layer: Any,
+    output_weight: Tensor | None,
+    labels: Tensor | None,
+    runtime_gather_output: bool | None,
+    compute_language_model_loss: Callable[..., Tensor],
+    scale_logits: Callable[[Tensor], Tensor],
+    config: Any,
+    **unused: Any,
+) -> Tensor:
+    """Each token's loss in shape (batch, sequence), as the model gives it, but without the logits.
+
+    A negative label has loss 0, and costs no GEMM work. A head that we cannot serve runs as in
+    Megatron, and `stats()["megatron"]` gives the reason.
+    """
+    if labels is None:
+        raise ValueError(
+            "flashloss: output_processor computes a loss, so it needs labels. "
+            "To get the logits, call the model without it"
+        )
+    weight = output_layer.weight if output_weight is None else output_weight
+    scale = _factor_of(scale_logits)
+    reason = _obstacle(output_layer, weight, compute_language_model_loss, config)
+    if reason or scale is None:
+        reason = reason or "scale_logits is not a multiplication"
+        count_fallback("megatron", reason, f"output_processor computes the logits: {reason}")
+        logits, _ = output_layer(
+            hidden_states, weight=output_weight, runtime_gather_output=runtime_gather_output
+        )
+        return compute_language_model_loss(labels, scale_logits(logits))
+
+    count_fused("megatron")
+    if config.gradient_accumulation_fusion:
+        # Otherwise DDP drops our gradient once another use of the head, such as multi-token
+        # prediction, has added its own straight to main_grad.
+        weight.zero_out_wgrad = True  # type: ignore[union-attr]
+    # DDP waits for the weight's all-gather in a hook before the layer's forward.
+    with forward_replaced(output_layer, partial(_losses, output_layer, weight, labels.T, scale)):
+        return output_layer(hidden_states).T.contiguous()
+
+
+def _factor_of(scale_logits: Callable[[Tensor], Tensor]) -> float | None:
+    """It multiplies for muP, but a model of the user's own may cap the logits there."""
+    probe = torch.tensor([1.0, 64.0, -4096.0], dtype=torch.float64, device="cpu")
+    factors = set((scale_logits(probe.clone()) / probe).tolist())
+    return factors.pop() if len(factors) == 1 else None
+
+
+def _obstacle(layer: Any, weight: Tensor, loss: Any, config: Any) -> str | None:
+    from megatron.core.models.common.language_module.language_module import LanguageModule
+    from megatron.core.tensor_parallel import ColumnParallelLinear
+
+    if type(layer) is not ColumnParallelLinear or "forward" in vars(layer):
+        return f"the head is a {type(layer).__name__} with a forward of its own"
+    if getattr(loss, "__func__", None) is not LanguageModule.compute_language_model_loss:
+        return "the model has a loss of its own"
+    if config.defer_embedding_wgrad_compute:
+        return "defer_embedding_wgrad_compute needs the logits' gradient"
+    is_whole = weight.shape == (layer.output_size_per_partition, layer.input_size)
+    if type(weight) is not torch.nn.Parameter or not is_whole:
+        return "the weight is quantised, or sharded beyond tensor parallelism"
+    return hook_obstacle(layer) or device_obstacle(weight.device)
+
+
+def _losses(layer: Any, weight: Tensor, labels: Tensor, scale: float, hidden: Tensor) -> Tensor:
+    from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+
+    options: dict[str, Any] = {
+        "linear_bias": None if layer.skip_bias_add else layer.bias,
+        "logit_scale": scale,
+        "logits_dtype": torch.float32 if layer.output_dtype == torch.float32 else None,
+    }
+    if len(weight) == layer.output_size:
+        return 0 - linear_log_probs(hidden, weight, labels, **options)
+    if layer.sequence_parallel:  # The gather's backward then sums the gradient over the ranks.
+        hidden = gather_from_sequence_parallel_region(hidden, group=layer.tp_group)
+    options |= {"group": layer.tp_group, "sum_input_gradient": layer.allreduce_dgrad}
+    return 0 - distributed.linear_log_probs(hidden, weight, labels, **options)

@@ -1,0 +1,161 @@
+"""Megatron-Core's GPT model with our output processor, beside its own loss."""
+
+import contextlib
+import itertools
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import flashloss
+from comparison import noting
+from flashloss.integrations.megatron import output_processor
+from frameworks import assert_same_step, gradients_of, require_framework
+from ranks import run_on_ranks
+
+require_framework("megatron")
+
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+
+CLASSES, BATCH, LENGTH = 96, 3, 8
+
+
+def norm(config, hidden_size, eps):
+    """Megatron's own needs Transformer Engine for sequence parallelism."""
+    return torch.nn.LayerNorm(hidden_size, eps)
+
+
+def gpt(device, tied=False, kind=GPTModel, **options):
+    config = TransformerConfig(
+        num_layers=1,
+        hidden_size=32,
+        num_attention_heads=4,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        init_method_std=0.3,
+        use_cpu_initialization=True,
+        tensor_model_parallel_size=parallel_state.get_tensor_model_parallel_world_size(),
+        **options,
+    )
+    layer = get_gpt_layer_local_spec()
+    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = norm
+    spec = TransformerBlockSubmodules([layer], norm)
+    return kind(config, spec, CLASSES, LENGTH, share_embeddings_and_output_weights=tied).to(device)
+
+
+def batch(device):
+    tokens, labels = torch.randint(CLASSES, (2, BATCH, LENGTH), device=device)
+    positions = torch.arange(LENGTH, device=device).expand(BATCH, -1)
+    mask = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool, device=device).triu(1)
+    return {
+        "input_ids": tokens,
+        "position_ids": positions,
+        "attention_mask": mask,
+        "labels": labels,
+    }
+
+
+def compare(model, device, reason=None):
+    inputs, weights = batch(device), torch.rand(BATCH, LENGTH, device=device)
+
+    def step(**options):
+        losses = model(**inputs, **options)
+        (losses * weights).sum().backward()
+        return gradients_of(model) | {"losses": losses}
+
+    expected = step()
+    flashloss.reset_stats()
+    assert_same_step(step(output_processor=output_processor), expected)
+    counts = {"fused": 0, "fallbacks": {reason: 1}} if reason else {"fused": 1, "fallbacks": {}}
+    assert flashloss.stats()["megatron"] == counts
+
+
+def layouts(device):
+    scalings = [{}, {"use_mup": True, "mup_output_mult": 0.3}]
+    splits = [False, True][: dist.get_world_size()]
+    for tied, scaling, split in itertools.product([False, True], scalings, splits):
+        with noting(f"{tied=} {scaling} sequence_parallel={split}"):
+            compare(gpt(device, tied, sequence_parallel=split, **scaling), device)
+
+
+def negative_labels_count_for_nothing(device):
+    model, inputs = gpt(device), batch(device)
+    is_kept = torch.rand(BATCH, LENGTH, device=device) < 0.5
+    (model(**inputs) * is_kept).sum().backward()
+    expected = gradients_of(model)
+    inputs["labels"] = inputs["labels"].masked_fill(~is_kept, -100)
+    model(**inputs, output_processor=output_processor).sum().backward()
+    assert_same_step(gradients_of(model), expected)
+
+
+def main_gradients_under_ddp(device):
+    model, inputs = gpt(device, tied=True), batch(device)
+    model = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
+    pre_hook = mock.Mock(return_value=None)
+    model.module.output_layer.register_forward_pre_hook(pre_hook)
+
+    def step(**options):
+        model.zero_grad_buffer()
+        for _ in range(2):
+            model(**inputs, **options).sum().backward()
+        return {name: p.main_grad.clone() for name, p in model.named_parameters()}
+
+    expected = step()
+    assert_same_step(step(output_processor=output_processor), expected)
+    assert pre_hook.call_count == 4
+
+    # Apex's fused accumulation, in another use of the head, would leave this mark on its weight.
+    model.config.gradient_accumulation_fusion = True
+    weight = model.module.shared_embedding_or_output_weight()
+    weight.register_hook(lambda _: setattr(weight, "grad_added_to_main_grad", True))
+    assert_same_step(step(output_processor=output_processor), expected)
+
+
+def what_stays_with_megatron(device):
+    class Capped(GPTModel):
+        def _scale_logits(self, logits):
+            return 2 * (logits / 2).tanh()
+
+    class Squared(GPTModel):
+        def compute_language_model_loss(self, labels, logits):
+            return super().compute_language_model_loss(labels, logits).square()
+
+    hooked = gpt(device)
+    hooked.output_layer.register_forward_hook(lambda layer, input, output: (output[0] * 2, None))
+    for model, reason in [
+        (gpt(device, kind=Capped), "scale_logits is not a multiplication"),
+        (gpt(device, kind=Squared), "the model has a loss of its own"),
+        (hooked, "a hook waits for the head's output or its gradient"),
+    ]:
+        with pytest.warns(UserWarning, match=reason):
+            compare(model, device, reason)
+    with pytest.raises(ValueError, match="needs labels"):
+        hooked(**batch(device) | {"labels": None}, output_processor=output_processor)
+
+
+def run_checks(device):
+    parallel_state.initialize_model_parallel(dist.get_world_size())
+    if device == "cpu":  # Megatron asks CUDA where to put its buffers, and how to seed dropout.
+        torch.cuda.current_device = lambda: "cpu"
+        tensor_parallel.get_cuda_rng_tracker().fork = lambda *name: contextlib.nullcontext()
+    else:
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+    for check in (
+        layouts,
+        negative_labels_count_for_nothing,
+        main_gradients_under_ddp,
+        what_stays_with_megatron,
+    ):
+        with noting(f"{check.__name__} on rank {dist.get_rank()}"):
+            check(device)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_beside_megatrons_loss(ranks, device, tmp_path):
+    run_on_ranks(run_checks, ranks, "gloo", device, tmp_path)
