@@ -31,7 +31,7 @@ def run(tmp_path, monkeypatch):
             "datasets": [{"path": rows, "ds_type": "json", "split": "train", "type": kind}],
             "dataset_num_proc": 1,
             "dataloader_num_workers": 0,
-            "sequence_len": 32,
+            "sequence_len": 64,
             "micro_batch_size": 2,
             "gradient_accumulation_steps": 2,
             "max_steps": 2,

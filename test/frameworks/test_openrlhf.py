@@ -14,14 +14,14 @@ from language_models import make_batch, make_model
 
 
 def sft(model):
-    tokens = make_batch(model.device)["input_ids"]
+    tokens = make_batch(model.device, length=16)["input_ids"]
     mask = torch.ones_like(tokens)
     log_probs = Actor(model)(tokens, attention_mask=mask, return_logprobs=True)
     return SFTLoss()(log_probs, mask[:, 1:])
 
 
 def ppo(model, has_entropy=False):
-    tokens = make_batch(model.device)["input_ids"]
+    tokens = make_batch(model.device, length=16)["input_ids"]
     mask = torch.ones_like(tokens)
     options = {"return_output": True, "return_entropy": has_entropy}
     log_probs, output = Actor(model, temperature=0.8)(tokens, mask[:, 4:], mask, **options)

@@ -19,7 +19,7 @@ class MadeUpReward(ORM):
 
 orms["made_up"] = MadeUpReward
 GRPO = {"rlhf_type": "grpo", "reward_funcs": ["made_up"], "num_generations": 2}
-GRPO |= {"max_completion_length": 6, "temperature": 0.8, "log_entropy": True}
+GRPO |= {"max_completion_length": 24, "temperature": 0.8, "log_entropy": True}
 
 
 @pytest.mark.parametrize(

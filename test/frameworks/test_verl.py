@@ -35,7 +35,7 @@ def test_log_probabilities_match_stock(
 
     def loss_of(model):
         def jagged(row):
-            rows = [row(length).to(device) for length in (5, 9, 7)]
+            rows = [row(length).to(device) for length in (15, 19, 17)]
             return torch.nested.as_nested_tensor(rows, layout=torch.jagged)
 
         tokens = jagged(lambda length: torch.randint(VOCABULARY, (length,)))
@@ -47,6 +47,6 @@ def test_log_probabilities_match_stock(
         inputs, others = engine.prepare_model_inputs(batch)
         results = engine.prepare_model_outputs(model(**inputs), others, batch, None)
         assert len(results) == 1 + has_entropy
-        return sum(each.values() @ torch.rand(21).to(device) for each in results.values())
+        return sum(each.values() @ torch.rand(51).to(device) for each in results.values())
 
     compare_runs(training(make_model("llama", device), loss_of))

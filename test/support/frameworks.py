@@ -6,6 +6,7 @@ import os
 import random
 import sys
 from types import ModuleType
+from unittest import mock
 
 import pytest
 import torch
@@ -27,6 +28,10 @@ def without_flash_attention():
     sys.modules["flash_attn_2_cuda"] = ModuleType("flash_attn_2_cuda")
     if not torch.cuda.is_available():  # It selects its logits' GPU.
         torch.cuda.device.__enter__ = torch.cuda.device.__exit__ = lambda *_: None
+
+
+def fusing_small_heads():
+    return mock.patch("flashloss._fusion.eager.head_forward.FEWEST_AUTOMATIC_LOGITS", 0)
 
 
 def gradients_of(model):
@@ -68,7 +73,7 @@ def saved_rows(path, row):
     draw = random.Random(0)
 
     def text():
-        return " ".join(f"w{draw.randrange(3, 100)}" for _ in range(draw.randrange(2, 7)))
+        return " ".join(f"w{draw.randrange(3, 100)}" for _ in range(draw.randrange(17, 24)))
 
     path.write_text("\n".join(json.dumps(row(index, text)) for index in range(8)))
     return str(path)
@@ -117,7 +122,8 @@ def compare_runs(stock, ours=None):
     try:
         for switch in () if ours else switches:
             switch.enable()
-        steps, numbers = recorded(ours or stock)
+        with fusing_small_heads():
+            steps, numbers = recorded(ours or stock)
     finally:
         for switch in switches:
             switch.disable()

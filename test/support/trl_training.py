@@ -125,5 +125,6 @@ def compare_tiny_training(kind, family, folder, device, **options):
     make_model(family).save_pretrained(folder / "model")  # TRL loads its reference model anew.
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
     tokenizer = made_up_tokenizer(VOCABULARY)
+    tokenizer.model_input_names = ["input_ids", "attention_mask"]
     tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }}{% endfor %}"
     compare_training(kind, model, tokenizer, made_up_rows(), folder, device, **options)

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._fusion.eager.deferred_logits import DeferredLogits
 from .._runtime.devices import device_obstacle
 
 
 def obstacle_in(tensors: list[Tensor | None], scaling: list[float | None]) -> str | None:
     operands = [each for each in tensors if each is not None]
-    if any(type(operand) not in (Tensor, torch.nn.Parameter) for operand in operands):
+    if any(type(operand.detach()) not in (Tensor, DeferredLogits) for operand in operands):
         return "tensor subclass"
     if any(hasattr(operand, "ds_id") and operand.numel() == 0 for operand in operands):
         return "DeepSpeed ZeRO-3 has not gathered the head"

@@ -38,10 +38,11 @@ def _serve_trainers(utils: ModuleType) -> Callable[[], None]:
     undo.callback(
         internals.keep_from_triton(utils, lambda logits: isinstance(logits, DeferredLogits))
     )
-    for patch in (transformers._PATCH, _SFT_PATCH):
-        if not patch.is_enabled:
-            patch.enable()
-            undo.callback(patch.disable)
+    if not transformers._PATCH.is_enabled:
+        transformers.enable()
+        undo.callback(transformers.disable)
+    _SFT_PATCH.enable()
+    undo.callback(_SFT_PATCH.disable)
     return undo.close
 
 
