@@ -33,3 +33,11 @@ def intercept_subclasses(name: str, serve: Callable[..., Tensor | None]) -> torc
     library = torch.library.Library("aten", "IMPL")
     library.impl(name, kernel, key, with_keyset=True)
     return library
+
+
+def hooks_on_output(module: torch.nn.Module) -> list[Any]:
+    """All that wait for a module's output or its gradient, the global ones too."""
+    kinds = ("forward_hooks", "backward_hooks", "backward_pre_hooks")
+    tables = [getattr(module, f"_{kind}") for kind in kinds]
+    tables += [getattr(torch.nn.modules.module, f"_global_{kind}") for kind in kinds]
+    return [hook for table in tables for hook in table.values()]

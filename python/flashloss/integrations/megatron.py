@@ -11,7 +11,7 @@ from .. import distributed
 from .._losses.log_probs import linear_log_probs
 from .._runtime.devices import device_obstacle
 from .._runtime.stats import count_fallback, count_fused
-from ._head_call import forward_replaced, hook_obstacle
+from ._loss_in_head import forward_replaced, hook_obstacle
 
 __all__ = ["output_processor"]
 

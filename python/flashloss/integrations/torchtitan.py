@@ -16,7 +16,7 @@ from .. import distributed
 from .._losses.class_losses import linear_cross_entropy
 from .._runtime.devices import device_obstacle
 from .._runtime.stats import count_fallback, count_fused
-from ._head_call import forward_replaced, hook_obstacle
+from ._loss_in_head import forward_replaced, hook_obstacle
 
 __all__ = ["FusedHeadLoss"]
 

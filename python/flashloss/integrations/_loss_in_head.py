@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from .._torch import eager
+from .._torch.distributed import hooks_on_output
 
 
 @contextmanager
@@ -24,9 +24,7 @@ def forward_replaced(head: nn.Module, forward: Callable[..., Any]) -> Iterator[N
 
 def hook_obstacle(head: nn.Module) -> str | None:
     """FSDP's hooks take any output. Another might take the loss for the logits."""
-    modules = [getattr(hook, "__module__", "") for hook in eager.forward_hooks(head)]
-    if eager.has_other_hooks(head) or not all(
-        m.startswith("torch.distributed.fsdp") for m in modules
-    ):
-        return "a hook waits for the head's output or its gradient"
+    for hook in hooks_on_output(head):
+        if not getattr(hook, "__module__", "").startswith("torch.distributed.fsdp"):
+            return "a hook waits for the head's output or its gradient"
     return None
