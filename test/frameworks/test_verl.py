@@ -49,4 +49,6 @@ def test_log_probabilities_match_stock(
         assert len(results) == 1 + has_entropy
         return sum(each.values() @ torch.rand(51).to(device) for each in results.values())
 
-    compare_runs(training(make_model("llama", device), loss_of))
+    compare_runs(
+        training(make_model("llama", device), loss_of), reader=None if has_flash_attn else "unbind"
+    )

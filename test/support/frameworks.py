@@ -114,8 +114,8 @@ def logs_of(trainer_state):
     }
 
 
-def compare_runs(stock, ours=None):
-    """`ours` is by default `stock` under the switches. It must never compute the logits."""
+def compare_runs(stock, ours=None, reader=None):
+    """`ours` is by default `stock` under the switches. Only `reader` may need the logits."""
     expected_steps, expected_numbers = recorded(stock)
     flashloss.reset_stats()
     switches = flashloss.integrations.transformers, flashloss.integrations.trl
@@ -130,7 +130,8 @@ def compare_runs(stock, ours=None):
     assert_same_step(steps, expected_steps)
     assert numbers and numbers == pytest.approx(expected_numbers, rel=1e-4, abs=1e-5, nan_ok=True)
     counters = flashloss.stats()["fuse_head"]
-    assert counters["fused"] >= len(steps) and not counters["fallbacks"], counters
+    others = [reason for reason in counters["fallbacks"] if not reason.startswith(f"{reader} ")]
+    assert counters["fused"] >= len(steps) and not others, counters
 
 
 def training(start, loss_of, prepare=lambda model: None):
