@@ -15,6 +15,7 @@ from .._losses.errors import check_type
 from .._runtime.devices import device_obstacle
 from .._runtime.stats import count_fallback, count_fused
 from .._torch.compiler import is_exporting
+from . import _flash_attn
 from ._automatic_head import fuse_calls_of
 from ._fused_head import Options, install
 from ._patch import HasMoved, Patch
@@ -90,12 +91,14 @@ def enable() -> None:
     """
     _PATCH.enable()
     _PEFT_PATCH.enable()
+    _flash_attn.PATCH.enable()
 
 
 def disable() -> None:
     """Undoes `enable`. A model that was given `causal_lm_loss` or `fuse_head` keeps it."""
     _PATCH.disable()
     _PEFT_PATCH.disable()
+    _flash_attn.PATCH.disable()
 
 
 def _patch_models(modeling: ModuleType) -> Callable[[], None]:
