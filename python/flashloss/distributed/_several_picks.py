@@ -17,7 +17,7 @@ from .._torch.distributed import assert_on_device
 from . import _shards
 from ._local_head import Place
 
-_SLAB_LOGITS = 2**26
+_SLAB_LOGITS = 2**25
 
 
 def several_picks(
@@ -46,14 +46,29 @@ def several_picks(
     # Every rank has the same upstream gradient, so its own part is all that it differentiates.
     parts = list(_shards.gather(own.detach(), *place))
     parts[dist.get_rank(place.group)] = own
-    whole = _joined(parts)
-    result = torch.where(index >= 0, whole[:, :-1] - whole[:, -1:], 0)
+    gaps, _, _, rest = _fields(_joined(parts))
+    result = torch.where(index >= 0, gaps - rest.log1p(), 0)
     return result.to(empty.dtype).view(picks.shape)
 
 
+def _fields(summary: Tensor) -> tuple[Tensor, ...]:
+    """The summary of some classes, which keeps the digits of a class that is nearly certain.
+
+    It has the picks' gaps below the top logit, a 1 for each pick that is among those classes, the
+    top logit, and the sum of the other classes' `exp(gap)`.
+    """
+    picks = summary.shape[-1] // 2 - 1
+    return summary.split([picks, picks, 1, 1], -1)
+
+
 def _joined(summaries: list[Tensor]) -> Tensor:
-    stack = torch.stack(summaries)
-    return torch.cat([stack[..., :-1].sum(0), stack[..., -1:].logsumexp(0)], -1)
+    gaps, is_here, tops, rests = _fields(torch.stack(summaries))
+    top, best = tops.max(0, keepdim=True)
+    is_best = torch.zeros_like(tops, dtype=torch.bool).scatter(0, best, True)
+    shifts = torch.where(is_best, 0, tops - top)
+    gaps = torch.where(is_here > 0, gaps + shifts, 0)
+    rests = torch.where(is_best, rests, shifts.exp() * (1 + rests))
+    return torch.cat([gaps.sum(0), is_here.sum(0), top[0], rests.sum(0)], -1)
 
 
 def _first(bias: Tensor | None, classes: int) -> Tensor | None:
@@ -70,7 +85,7 @@ def _summarize(
     index: Tensor,
     options: dict[str, Any],
 ) -> Tensor:
-    """The picks' logits, which are 0 outside the slab, and last its log-sum-exp, in float64."""
+    """The slab's `_fields`, side by side in float64."""
     if options["logits_dtype"] == torch.float32:
         with torch.autocast(wide.device.type, enabled=False):
             logits = F.linear(wide, slab.to(wide.dtype))
@@ -82,5 +97,7 @@ def _summarize(
     # One more class, without probability, keeps an empty or masked slab's gradient finite.
     logits = F.pad(logits / options["temperature"], (0, 1), value=torch.finfo(wide.dtype).min)
     is_here = (index >= 0) & (index < len(slab))
-    picked = torch.where(is_here, logits.gather(-1, index * is_here), 0)
-    return torch.cat([picked, logits.logsumexp(-1, keepdim=True)], -1).double()
+    top, best = logits.max(-1, keepdim=True)
+    gaps = (logits - top).scatter(-1, best, 0)
+    rest = gaps.scatter(-1, best, -torch.inf).exp().sum(-1, keepdim=True)
+    return torch.cat([gaps.gather(-1, index * is_here), is_here, top, rest], -1).double()
