@@ -40,6 +40,11 @@ def pytest_collection_modifyitems(items):
     items[:] = [i for i in items if not hasattr(i, "callspec") or is_possible(i.callspec.params)]
 
 
+def pytest_runtest_teardown(item):
+    if item.get_closest_marker("large") and torch.cuda.is_available():
+        torch.cuda.empty_cache()  # Other processes share the GPU.
+
+
 @pytest.fixture
 def cuda():
     """The device of a test that has no meaning on a CPU."""

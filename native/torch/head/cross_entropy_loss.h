@@ -35,7 +35,8 @@ class CrossEntropyLoss : public Loss {
 
   Chunk chunk_of(const Plan& plan, const TokenRange& tokens) const override {
     Chunk chunk = Loss::chunk_of(plan, tokens);
-    // A scale of 0 would erase the logits from the summaries. This one changes no float32 softmax.
+    // A scale of 0 would erase the logits from the summaries. This one does not, and leaves the
+    // float32 softmax of any logits below 2^86 uniform.
     Tensor& scale = chunk.problem.options.learned_scale;
     if (plan.scales_by_summaries && scale.defined()) {
       if (!scale_.defined()) scale_ = scale.to(at::kDouble).masked_fill(scale == 0, 0x1p-110);

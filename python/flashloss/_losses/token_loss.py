@@ -93,7 +93,9 @@ def _run(
     call = TokenLoss(Objective(function, ignore_index, is_eager), target, constants)
     tensors = [input, *operands[1:], *rest]
     # Hooks mean that memory is short, and they could not reach the sums.
-    if size and not eager.hooks_saved_tensors():
+    # Parts are differentiated before a loss scale arrives, which float16 values depend on.
+    needs_scale = any(each.dtype == torch.float16 for each in rest if isinstance(each, Tensor))
+    if size and not needs_scale and not eager.hooks_saved_tensors():
         loss, *stats = InParts.apply(call, size, has_own_gemm, *tensors)
     else:
         loss, *stats = call.at_once(tensors)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .base import Contender, Function, Step
+from .base import Contender, Expected, Function, Step
 from .linear import LinearCrossEntropy
 
 ATTENTION = "attention"
@@ -23,9 +23,17 @@ class NarrowHead(LinearCrossEntropy):
 
     def step(self, function: Function, device: torch.device) -> Step:
         if function is not _attend_both_ways:
-            return super().step(function, device)
+            return super().step(lambda *inputs: function(*inputs) * self._loss_scale(), device)
         hidden, weight, _ = self._inputs(device)
         return lambda: _attend_both_ways(hidden[None, None], weight[None, None])
+
+    def expected(self, device: torch.device) -> list[Expected]:
+        outputs = super().expected(device)
+        return [Expected(each.value * self._loss_scale(), each.select) for each in outputs]
+
+    def _loss_scale(self) -> float:
+        """As in any float16 training; without it the weight's gradient underflows."""
+        return 1024.0 if self.dtype == torch.float16 else 1.0
 
 
 def _attend_both_ways(hidden: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
