@@ -95,12 +95,14 @@ def isolated_state():
     if "flashloss" not in sys.modules:
         yield
         return
+    from flashloss._fusion.eager.held_weight import HeldWeight
     from flashloss._runtime.settings import read_setting, settings, write_setting
 
     ops = torch.ops.flashloss
     switches = {device: ops._is_enabled(device) for device in DEVICES}
     earlier = settings() | {name: read_setting(name) for name in SETTINGS_FOR_TESTS}
     yield
+    HeldWeight.has_met_dynamo = False
     for device, enabled in switches.items():
         if ops._is_enabled(device) != enabled:
             ops._set_enabled(device, enabled)

@@ -24,7 +24,8 @@ class Framework(NamedTuple):
 
 FRAMEWORKS = {
     "axolotl": Framework("test_axolotl.py", ["axolotl==0.21.0"]),
-    "deepspeed": Framework("test_trl_zero3.py", ["deepspeed==0.19.6"]),
+    "deepspeed": Framework("test_trainer_zero3.py", ["deepspeed==0.20.4"]),
+    "deepspeed-trl": Framework("test_trl_zero3.py", ["deepspeed==0.19.6"]),
     "litgpt": Framework("test_litgpt.py", ["litgpt==0.5.13", "transformers"]),
     "llamafactory": Framework(
         "test_llamafactory.py", ["llamafactory==0.9.5", "torchaudio==2.11.0", "kernels<0.13"]

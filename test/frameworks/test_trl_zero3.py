@@ -11,7 +11,7 @@ from flashloss.integrations import trl as switch
 from frameworks import assert_same_step, require_framework
 from ranks import run_on_ranks
 
-require_framework("deepspeed")
+require_framework("deepspeed-trl")
 
 from language_models import make_batch, make_model
 

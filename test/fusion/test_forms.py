@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+import flashloss
 from gemms import multiplications
 from logit_programs import (
     BATCH,
@@ -147,4 +148,6 @@ def test_pieces_share_one_gradient_of_the_weight(name, device):
         for each in gradients
         if each is not None and each.shape == head.weight.shape
     }
-    assert len(of_weight) == 1 and gemms_of(PIECES[name], device) <= 4
+    assert len(of_weight) == 1
+    with flashloss.configure(max_saved_bytes=0):  # as if the logits were too many to keep
+        assert gemms_of(PIECES[name], device) <= (5 if "K" in name else 4)

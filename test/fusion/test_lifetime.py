@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 import flashloss
-from flashloss._fusion.eager.held_weight import HeldWeight
 from logit_programs import CLASSES, HIDDEN, ce, fused_copy, make_head
 from memory import footprint_on, peak_bytes_on
 
@@ -108,8 +107,7 @@ def test_watched_parameter_is_an_ordinary_one_to_all_who_ask():
     assert type(head.weight) is nn.Parameter
 
 
-def test_compiled_embedding_that_is_tied_to_a_waiting_head(monkeypatch):
-    monkeypatch.setattr(HeldWeight, "has_met_dynamo", False)
+def test_compiled_embedding_that_is_tied_to_a_waiting_head():
     head, tokens = fused_copy(make_head("cpu")), torch.randint(CLASSES, (40,))
     embed = torch.compile(
         lambda: nn.functional.embedding(tokens, head.weight).sin(), backend="eager"
@@ -224,8 +222,7 @@ def test_detached_logits_let_go_of_the_models_graph():
     assert [each() is None for each in activations] == [True, True, False]
 
 
-def test_whole_graph_may_meet_a_watched_weight(monkeypatch):
-    monkeypatch.setattr(HeldWeight, "has_met_dynamo", False)
+def test_whole_graph_may_meet_a_watched_weight():
     torch.compiler.reset()
     head, hidden = fused_copy(make_head("cpu")), torch.randn(40, HIDDEN)
     halve = torch.compile(lambda: head.weight.mul_(0.5), backend="eager", fullgraph=True)
@@ -248,10 +245,8 @@ def test_penalty_on_the_logits_gradient_reaches_them():
     torch.testing.assert_close(gradient(fused_copy(stock)), gradient(stock))
 
 
-def test_taking_their_memory_is_an_error_that_names_the_cure():
-    logits, buffer = fused_copy(make_head("cpu"))(torch.randn(9, HIDDEN)).detach(), torch.zeros(3)
-    buffer.data = logits
-    for read in (buffer.sum, lambda: torch.utils.dlpack.to_dlpack(logits)):
-        with pytest.raises(RuntimeError, match="Pass logits.data"):
-            read()
+def test_their_memory_is_reached_through_data():
+    logits = fused_copy(make_head("cpu"))(torch.randn(9, HIDDEN)).detach()
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        torch.utils.dlpack.to_dlpack(logits)
     assert torch.equal(torch.from_dlpack(torch.utils.dlpack.to_dlpack(logits.data)), logits)

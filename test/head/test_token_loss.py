@@ -310,3 +310,20 @@ def test_bad_operands_and_an_error_of_the_objective(device):
         arguments = {"linear_weight": linear_weight, "target": target, "objective": torch.add}
         with pytest.raises(error, match=message):
             flashloss.linear_token_loss(input, **arguments | PARTS | changes)
+
+
+def test_a_loss_scale_reaches_a_float16_value_of_each_token(device):
+    input, weight, target = head(40, 50, torch.float32, device)
+    values = torch.ones(target.shape, dtype=torch.float16, device=device, requires_grad=True)
+    options = {"chunk_size": 8, "max_saved_bytes": 0}
+    loss = flashloss.linear_token_loss(
+        input,
+        weight.requires_grad_(),
+        target,
+        lambda logprob, _, own: logprob * own * 1e-9,
+        values,
+        **options,
+    )
+    expected = flashloss.linear_log_probs(input, weight, target) * 1e-9 * 65536
+    (gradient,) = torch.autograd.grad(loss * 65536, values)
+    torch.testing.assert_close(gradient, expected.half(), rtol=2e-3, atol=0)

@@ -247,7 +247,9 @@ class Draw:
         names = [name for name in ("sample_weight", "weight") if name in self.options]
         is_soft = self.choices.get("probabilities") or "label_smoothing" in self.options
         is_mean = self.options.get("reduction") == "mean"
-        if ("classes" in self.choices and (is_soft or is_mean)) or (is_mean and self.options.get("z_loss")):
+        if ("classes" in self.choices and (is_soft or is_mean)) or (
+            is_mean and self.options.get("z_loss")
+        ):
             # A class weight multiplies a soft target, and a mean's sum of them divides the upstream
             # value, in float32 and before anything could bring the result back into range.
             names = [name for name in names if name != "weight"]

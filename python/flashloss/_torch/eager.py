@@ -20,6 +20,7 @@ def _find(name: str) -> Any:
 
 after_backward = _find("torch.autograd:Variable._execution_engine.queue_callback")
 current_autograd_node = _find("torch:_C._current_autograd_node")
+forbid_data_pointer = _find("torch:_C._set_throw_on_mutable_data_ptr")
 keeps_graph = _find("torch:_C._autograd._get_current_graph_task_keep_graph")
 make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")
 next_node_number = _find("torch.autograd:_get_sequence_nr")
@@ -39,16 +40,11 @@ stock_linear = _find("torch:_C._nn.linear")
 # It is true while Dynamo would trace a function that the caller calls.
 frame_callback = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback")
 
-_forbid_data = _find("torch:_C._set_storage_data_ptr_access_error_msg")
 _functorch_is_active = _find("torch:_C._are_functorch_transforms_active")
 _is_legacy_batched = _find("torch:_C._functorch.is_legacy_batchedtensor")
 _is_wrapped = _find("torch:_C._functorch.is_functorch_wrapped_tensor")
 _top_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks")
 _find("torch.autograd.forward_ad:_current_level")
-
-
-def forbid_data_pointer(tensor: torch.Tensor, message: str) -> None:
-    _forbid_data(tensor.untyped_storage()._cdata, message)
 
 
 def is_transformed() -> bool:

@@ -33,11 +33,6 @@ from ..._torch.eager import (
 )
 from .held_weight import secure_all
 
-_NO_MEMORY = (
-    "flashloss: this call takes the memory of a fused head's deferred logits, which have none. "
-    "Pass logits.data or logits + 0, or set FLASHLOSS_FUSE_HEADS=0"
-)
-
 
 class _Value:
     """The contents of one lazy tensor, or how to compute them."""
@@ -155,7 +150,7 @@ class LazyTensor(Tensor):
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
         )
         # A C++ extension that asks for the memory then gets an error, not a null pointer.
-        forbid_data_pointer(self, _NO_MEMORY)
+        forbid_data_pointer(self)
         self.tape, self.value, self.memory = tape, value, memory
         return self
 

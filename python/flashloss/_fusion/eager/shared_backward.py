@@ -62,7 +62,8 @@ class _Backward(torch.autograd.Function):
         needs, create_graph = context.needs_input_grad[1:], torch.is_grad_enabled()
         if not given:
             return (None,) * (1 + len(needs))
-        if not (create_graph or is_batched(given[0])):
+        is_ordinary = not (create_graph or is_batched(given[0]))
+        if is_ordinary:
             # A token without an upstream gradient needs no GEMM.
             counts = torch.column_stack(given).ne(0).any(1, keepdim=True)
             index = (index if picks else index.clamp(min=0)).where(counts, _NO_PICK)
@@ -76,6 +77,9 @@ class _Backward(torch.autograd.Function):
             formula = Formula(folded, *operands)
             if picks:
                 outputs = [formula.head_log_probs(index)]
+            elif is_ordinary and not options and (upstreams[2] is None or not upstreams[2].any()):
+                outputs, upstreams = [_weighted_sum(formula, index[:, 0], *upstreams)], (given[0],)
+                given = [torch.ones_like(outputs[0])]
             else:
                 options = options | {"ignore_index": _NO_PICK, "reduction": "none"}
                 outputs = formula.head_loss(index[:, 0], return_stats=True, **options)[:4]
@@ -83,3 +87,17 @@ class _Backward(torch.autograd.Function):
         inputs = [each for each, is_needed in zip(operands, needs, strict=True) if is_needed]
         found = iter(torch.autograd.grad(outputs, inputs, given, create_graph=create_graph))
         return None, *(next(found) if is_needed else None for is_needed in needs)
+
+
+def _weighted_sum(formula: Formula, target: Tensor, *upstreams: Any) -> Tensor:
+    """Its gradient takes a GEMM less than that of each token's results."""
+    of_loss, of_logprob, _, of_entropy = upstreams
+    weights = torch.zeros_like(target, dtype=formula.folded.bias_dtype())
+    weights = weights if of_logprob is None else weights + of_logprob
+    weights = weights if of_loss is None else weights - of_loss
+
+    def objective(logprob: Tensor, entropy: Tensor, first: Tensor, second: Any = None) -> Tensor:
+        return logprob * first if second is None else logprob * first + entropy * second
+
+    per_token = [weights] if of_entropy is None else [weights, of_entropy]
+    return formula.head_token_loss(target, objective, *per_token, ignore_index=_NO_PICK)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._losses.class_losses import linear_cross_entropy
 from ..._losses.distillation import linear_distillation_loss
 from ..._losses.log_probs import linear_log_probs
+from ..._losses.token_loss import linear_token_loss
 from .steps import (
     Bias,
     Cast,
@@ -195,6 +196,10 @@ class Formula(NamedTuple):
     def head_log_probs(self, index: Tensor, **options: Any) -> Tensor:
         with self._no_autocast():
             return linear_log_probs(self.input, self.weight, index, **self._head(), **options)
+
+    def head_token_loss(self, *arguments: Any, **options: Any) -> Any:
+        with self._no_autocast():
+            return linear_token_loss(self.input, self.weight, *arguments, **self._head(), **options)
 
     def head_distillation(self, teacher: "Formula", **options: Any) -> Any:
         options |= {f"teacher_{name}": value for name, value in teacher.scaling().items()}

@@ -195,7 +195,7 @@ def _index(logits: Tensor, index: Any) -> Step | None:
     if fits and not is_whole(classes) and type(logits.shape[-1]) is int:
         bounds = (classes.start, classes.stop, classes.step)
         is_fixed = all(each is None or type(each) is int for each in bounds)
-        fits = not is_fixed or len(range(logits.shape[-1])[classes]) > 0
+        fits = not is_fixed or bool(range(logits.shape[-1])[classes])
     return Slice(tuple(tokens), classes) if fits else None
 
 

@@ -2,20 +2,19 @@
 
 import contextlib
 import os
-from importlib.util import find_spec
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import flashloss
 from comparison import noting
+from frameworks import require_framework
 from language_models import assert_agree, make_model, transformers
 from ranks import run_on_ranks
 from training import make_rows, own_loss, switched_on, train
 
-pytestmark = pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs DeepSpeed")
+require_framework("deepspeed")
 
 ZERO_3 = {
     "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
