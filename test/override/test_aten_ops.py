@@ -88,6 +88,7 @@ def test_every_overridden_op_is_listed():
     composites = {"cross_entropy_loss", *(loss.forward_op for loss in PLAIN_LOSSES.values())}
     log_softmax = {"_log_softmax", "_log_softmax_backward_data"}
     routes = {"torch.compile", "fuse_head", "transformers", "trl", "linear_cross_entropy"}
+    routes |= {"loss_parallel", "megatron", "torchtitan"}
     assert set(flashloss.stats()) == {*OPS, *composites, *log_softmax, *routes}
 
 

@@ -1,8 +1,6 @@
 """Peak memory on either device."""
 
-import gc
 import itertools
-from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -21,13 +19,9 @@ class Footprint(NamedTuple):
 def footprint_on(device, function):
     results = []
     if device == "cuda":
-        with ExitStack() as restore:
-            if gc.isenabled():  # Earlier garbage would be credited to this call.
-                restore.callback(gc.enable)
-            gc.disable()
-            before = torch.cuda.memory_allocated()
-            peak = peak_bytes(lambda: results.append(function()))
-            return Footprint(peak, torch.cuda.memory_allocated() - before)
+        before = torch.cuda.memory_allocated()
+        peak = peak_bytes(lambda: results.append(function()))
+        return Footprint(peak, torch.cuda.memory_allocated() - before)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         results.append(function())
     events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]

@@ -1,5 +1,6 @@
 """The forward and backward of transformers' `Trainer(bf16=True)`, with no change to the program."""
 
+import gc
 import math
 import tempfile
 import weakref
@@ -93,6 +94,7 @@ class TrainerStep(TiedModel):
 
         trainer = _trainers.get(self)
         if trainer is None:
+            gc.collect()  # An earlier trainer refers to itself, and would count towards the totals.
             with tempfile.TemporaryDirectory() as folder:
                 settings = TrainingArguments(
                     folder, bf16=True, report_to="none", use_cpu=device.type == "cpu"
