@@ -24,6 +24,7 @@ def of_device(obstacle: str) -> Reason:
 
 READ_BY_A_KERNEL = needed_by("a custom Function or an extension")
 RETURNED = Reason("a compiled model returns them", "Take the loss inside the compiled function.")
+ITERATED = Reason("a compiled loop iterates over them", "Loop over logits.unbind().")
 SCALED_BY_A_HOOK = Reason(
     "DeepSpeed scales their gradient", "Call the engine's backward, and not the loss's."
 )

@@ -5,14 +5,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch.compiler import graph_being_traced, last_traced_node, writes_traced_to
-from ..._torch.eager import stock_linear
+from ..._runtime.stats import count_for_head
+from ..._torch.compiler import (
+    graph_being_traced,
+    last_traced_node,
+    runs_while_tracing,
+    writes_traced_to,
+)
+from ..._torch.eager import stock_linear, tree_map_only, without_subclass_functions
 from ..rules.steps import Select
-from .deferred_logits import WATCHES_GRADIENT, DeferredLogits, name_of
+from .deferred_logits import METHOD_GETTERS, WATCHES_GRADIENT, DeferredLogits, name_of
 from .form import Form, Operands
 from .head_call import HeadCall, HeadHistory
 from .held_weight import READS_NO_VALUES
-from .reasons import RETURNED, needed_by
+from .reasons import ITERATED, RETURNED, needed_by
+
+_graphs_with_strays: set[str] = set()
 
 
 class _TracedWeight:
@@ -41,6 +49,7 @@ class TracedCall(HeadCall):
         return (
             torch.compiler.is_dynamo_compiling()
             and self.graph == graph_being_traced()
+            and not _has_strays(self.graph)  # A write through one of them would go unseen.
             and all(each.writes == writes_traced_to(each.node) for each in self.weights)
         )
 
@@ -64,6 +73,14 @@ class TracedLogits(DeferredLogits):
     def __torch_function__(
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
+        strays: list[Tensor] = []
+        tree_map_only(
+            TracedLogits,
+            lambda each: hasattr(each, "call") or strays.append(each),
+            (arguments, keywords),
+        )
+        if strays:
+            return _call_on_strays(function, arguments, keywords or {})
         if function in READS_NO_VALUES:  # Under a mode, Dynamo would send the call here again.
             return function(arguments[0].plain, *arguments[1:], **keywords or {})
         return DeferredLogits.__torch_function__(function, types, arguments, keywords)
@@ -104,6 +121,33 @@ class TracedLogits(DeferredLogits):
     def _as_output(self) -> Tensor:
         self.call.use(RETURNED)
         return self.plain
+
+
+def _call_on_strays(function: Any, arguments: Any, keywords: Any) -> Any:
+    """Newer releases of Dynamo iterate over logits without asking, and copy only their class."""
+
+    def plain(logits: TracedLogits) -> Tensor:
+        return logits._use_in(function) if hasattr(logits, "call") else logits
+
+    if torch.compiler.is_dynamo_compiling():
+        _note_strays(graph_being_traced())
+    with without_subclass_functions():
+        arguments, keywords = tree_map_only(TracedLogits, plain, (arguments, keywords))
+        if function in METHOD_GETTERS:
+            return getattr(arguments[0], METHOD_GETTERS[function])
+        return function(*arguments, **keywords)
+
+
+@runs_while_tracing
+def _note_strays(graph: str) -> None:
+    if graph not in _graphs_with_strays:
+        _graphs_with_strays.add(graph)
+        count_for_head("a compiled head", *ITERATED, warns=True)
+
+
+@runs_while_tracing
+def _has_strays(graph: str) -> bool:
+    return graph in _graphs_with_strays
 
 
 def _as_logits(plain: Tensor, call: TracedCall, form: Form) -> TracedLogits:
