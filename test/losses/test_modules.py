@@ -212,7 +212,7 @@ importlib.reload(flashloss._runtime.settings)
     process = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | variables, capture_output=True, text=True
     )
-    assert process.stdout.splitlines() == ["False True True True None False", "set()"], (
+    assert process.stdout.splitlines() == ["False True True True True None False", "set()"], (
         process.stderr
     )
     assert "FLASHLOSS_CHECK_TARGETS is 'maybe', but must be 0 or 1" in process.stderr
