@@ -154,6 +154,11 @@ def forbids_graph_breaks() -> bool:
     return any(getattr(frame, name, False) for name in ("one_graph", "error_on_graph_break"))
 
 
+def current_trace() -> Any:
+    """An object that lives as long as Dynamo's present trace."""
+    return _current_frame().output
+
+
 @runs_while_tracing
 def graph_being_traced() -> str:
     """A name for Dynamo's current graph. A custom Function's forward is a graph of its own."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._runtime.stats import count_for_head
 from ..._torch.compiler import (
+    current_trace,
     graph_being_traced,
     last_traced_node,
     runs_while_tracing,
@@ -19,8 +20,6 @@ from .form import Form, Operands
 from .head_call import HeadCall, HeadHistory
 from .held_weight import READS_NO_VALUES
 from .reasons import ITERATED, RETURNED, needed_by
-
-_graphs_with_strays: set[str] = set()
 
 
 class _TracedWeight:
@@ -49,7 +48,7 @@ class TracedCall(HeadCall):
         return (
             torch.compiler.is_dynamo_compiling()
             and self.graph == graph_being_traced()
-            and not _has_strays(self.graph)  # A write through one of them would go unseen.
+            and not _has_strays()  # A write through one of them would go unseen.
             and all(each.writes == writes_traced_to(each.node) for each in self.weights)
         )
 
@@ -130,7 +129,7 @@ def _call_on_strays(function: Any, arguments: Any, keywords: Any) -> Any:
         return logits._use_in(function) if hasattr(logits, "call") else logits
 
     if torch.compiler.is_dynamo_compiling():
-        _note_strays(graph_being_traced())
+        _note_strays()
     with without_subclass_functions():
         arguments, keywords = tree_map_only(TracedLogits, plain, (arguments, keywords))
         if function in METHOD_GETTERS:
@@ -139,15 +138,15 @@ def _call_on_strays(function: Any, arguments: Any, keywords: Any) -> Any:
 
 
 @runs_while_tracing
-def _note_strays(graph: str) -> None:
-    if graph not in _graphs_with_strays:
-        _graphs_with_strays.add(graph)
+def _note_strays() -> None:
+    if not _has_strays():
+        current_trace().has_stray_logits = True
         count_for_head("a compiled head", *ITERATED, warns=True)
 
 
 @runs_while_tracing
-def _has_strays(graph: str) -> bool:
-    return graph in _graphs_with_strays
+def _has_strays() -> bool:
+    return hasattr(current_trace(), "has_stray_logits")
 
 
 def _as_logits(plain: Tensor, call: TracedCall, form: Form) -> TracedLogits:
