@@ -72,13 +72,9 @@ class TracedLogits(DeferredLogits):
     def __torch_function__(
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        strays: list[Tensor] = []
-        tree_map_only(
-            TracedLogits,
-            lambda each: hasattr(each, "call") or strays.append(each),
-            (arguments, keywords),
-        )
-        if strays:
+        given: list[Tensor] = []
+        tree_map_only(TracedLogits, lambda each: given.append(each), (arguments, keywords))
+        if not all(hasattr(each, "call") for each in given):
             return _call_on_strays(function, arguments, keywords or {})
         if function in READS_NO_VALUES:  # Under a mode, Dynamo would send the call here again.
             return function(arguments[0].plain, *arguments[1:], **keywords or {})
