@@ -154,8 +154,37 @@ def test_exponentials_that_are_corrected_afterwards(cuda, way, classes, deviatio
     assert check_linear(*tensors, label_smoothing=0.1, **options)["loss"].isinf()
 
 
-@pytest.mark.parametrize("output", ["loss", "entropy"])
-@pytest.mark.parametrize("deviation", [0.1, 2.0, 12.0])
+@pytest.mark.parametrize("skip", [True, False], ids=["skipping", "not-skipping"])
+@pytest.mark.parametrize("deviation", [0.002, 0.1])
+@pytest.mark.parametrize("flat_rows", [slice(None), slice(-1, None)], ids=["all", "one"])
+@pytest.mark.parametrize("in_parts", [False, True], ids=["kept", "in parts"])
+def test_the_entropy_of_nearly_uniform_rows(cuda, skip, deviation, flat_rows, in_parts):
+    """Rounded exponentials would drown the differences of their logits."""
+    require_own_gemm(cuda)
+    flashloss.configure(skip_ignored_tokens=skip)
+    input, linear_weight, target = random_head(300, 8200, BF16, cuda, 64, deviation=2.0)
+    input[flat_rows] *= deviation / 2
+    target[-1] = 0
+    bias = torch.zeros(8200, device=cuda).index_fill_(0, torch.arange(1, 99, device=cuda), -1e4)
+    input.requires_grad_(), linear_weight.requires_grad_()
+    if in_parts:
+        loss = flashloss.linear_token_loss(
+            input, linear_weight, target, lambda _, x: x, linear_bias=bias, chunk_size=128
+        )
+    else:
+        options = {"reduction": "none", "return_stats": True, "linear_bias": bias}
+        loss = flashloss.linear_cross_entropy(input, linear_weight, target, **options).entropy.sum()
+    logs = (input.double() @ linear_weight.double().T + bias).log_softmax(1)
+    wide = (
+        -(logs.exp() * (logs - (logs.exp() * logs).sum(1, keepdim=True))) @ linear_weight.double()
+    )
+    errors = (torch.autograd.grad(loss, input)[0] - wide).norm(dim=1) / wide.norm(dim=1)
+    assert errors[target >= 0].max() < torch.finfo(BF16).eps
+
+
+@pytest.mark.parametrize(
+    ("output", "deviation"), [("loss", 0.1), *itertools.product(["loss", "entropy"], [2.0, 12.0])]
+)
 def test_a_correction_errs_as_a_logit_that_is_off_by_half_an_epsilon(cuda, output, deviation):
     """The reference would allow for far more, where the logits are large."""
     require_own_gemm(cuda)

@@ -75,6 +75,20 @@ def test_a_confident_token_whose_logits_depend_on_the_shape_of_the_gemm(device, 
         check_linear(input, linear_weight, target, {"entropy": 1.0}, **options)
 
 
+@every_sweep
+@pytest.mark.parametrize("scale", [1.0, -1.0])
+def test_huge_logits_that_tie_give_no_probability_above_1(device, sweep, scale):
+    """A slab may round a logit to above the maximum that its chunk had."""
+    input, linear_weight, target = random_head(TOKENS, CLASSES, torch.float32, device, 1000, 1e9)
+    linear_weight[500:] = linear_weight[: CLASSES - 500].clone()
+    for chunk_size in (1, sweep["chunk_size"]):
+        options = sweep | {"chunk_size": chunk_size, "logit_scale": scale, "reduction": "sum"}
+        bias = torch.zeros(CLASSES, device=device)
+        result = run_linear(input, linear_weight, target, linear_bias=bias, **options)
+        assert result["grad_linear_bias"].abs().max() <= TOKENS
+        assert result["grad_input"].isfinite().all()
+
+
 def trained(tokens, classes, dtype, device, hidden):
     input, linear_weight, target = head(tokens, classes, dtype, device, hidden)
     return input.requires_grad_(), linear_weight.requires_grad_(), target.clamp_(min=0)

@@ -45,6 +45,17 @@ Memory new_memory(const Plan& plan, const Tensor& selection) {
   return memory;
 }
 
+// Whether kept exponentials give the entropy's gradient. It takes the host to find out.
+bool exponentials_serve_entropy(const Head& head, const Backward& backward) {
+  if (!may_correct_exponentials(head) || !may_wait_for(head.problem.input.device())) return false;
+  const Plan plan = plan_call(head, backward.needed, {.work = Work::kKeepMatrix});
+  Chunk all = plan.loss->all_tokens(plan, backward.memory);
+  all.receive(plan.loss->by_token(backward.upstream));
+  const Tensor needs_logits = all.problem.target.new_empty({all.tokens.count()}, at::kBool);
+  run_picks(all.problem, all.shard, {}, {.upstream = all.upstream, .needs_logits = needs_logits});
+  return !needs_logits.any().item<bool>();
+}
+
 Tensors backward_of_narrow_head(const Head& head, Backward& backward) {
   const Plan plan = plan_call(head, backward.needed, {.work = Work::kNarrowSum});
   Memory& memory = backward.memory;
@@ -105,12 +116,13 @@ Tensors run_backward(const Head& head, Backward backward) {
   const bool has_exponentials = memory.shifts.defined();
   const bool uses_matrix =
       backward.done == Work::kKeepMatrix &&
-      (!through_entropy || !has_exponentials || may_correct_exponentials(head));
+      (!through_entropy || !has_exponentials || exponentials_serve_entropy(head, backward));
   // After a wrong guess this does just what a right one would have done, so the bits are the same.
   const bool runs_pass = !is_sum(serving) || backward.done != serving;
   if (runs_pass && !uses_matrix) {
+    // The caller of a part still holds its matrix, so the pass writes there.
     memory = {backward.has_selection ? memory.selection : select_tokens(head), memory.summaries,
-              memory.picked_logits};
+              memory.picked_logits, backward.weight_sum ? memory.matrix : Tensor()};
   }
   const Plan plan =
       plan_call(head, backward.needed,

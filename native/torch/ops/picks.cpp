@@ -67,7 +67,9 @@ void run_picks(const CrossEntropyProblem& problem, const Shard& shard, const Pic
   call.logprobs = write_address(request.logprobs);
   call.entries = write_address(request.entries);
   call.coefficients = write_address(request.coefficients);
+  call.needs_logits = static_cast<bool*>(write_address(request.needs_logits));
   call.restores_leaders = request.restores_leaders;
+  if (call.restores_leaders && problem.input.is_cuda()) call.picks = 32;  // a warp to each row
   const bool lacks_order = picks.upstream.defined() && !picks.order.defined();
   const Tensor order = lacks_order ? order_of_picks(picks.index) : picks.order;
   call.order = static_cast<const int64_t*>(read_address(order));

@@ -40,6 +40,7 @@ struct PickRequest {
   at::Tensor shifts, row_factors, row_offsets, hidden, scaled_hidden;
   at::Tensor terms, scaling_shares;            // to be filled
   at::Tensor logprobs, entries, coefficients;  // to be filled, in the real type
+  at::Tensor needs_logits;                     // to be filled
   bool restores_leaders = false;               // in a `gradient` that still holds logits
 };
 

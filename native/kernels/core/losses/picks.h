@@ -28,8 +28,11 @@ struct PicksCall : CrossEntropyCall {
   void* coefficients = nullptr;
   bool zeroes_picks = false;  // in `written`
   // If set, `written` holds logits, and the call does nothing but give each row's leader the logit
-  // that its summary names, if that names one.
+  // that its summary names, if that names one. It also lowers any large logit that lies above that.
+  // A row's `picks` turns share its classes.
   bool restores_leaders = false;
+  // If given, the call only says whether each row's gradient needs more than its exponentials.
+  bool* needs_logits = nullptr;
 
   void* terms = nullptr;  // each sample's RowGradient; an ignored one's has an infinite maximum
   // Each sample's share in the gradients of a learned scale and temperature. It needs the entropy's
@@ -75,6 +78,10 @@ class Pick {
 
   FLASHLOSS_INLINE void run() const {
     if (call_.restores_leaders) return restore_leader();
+    if (call_.needs_logits) {
+      call_.needs_logits[row_] = terms().per_exp_gap != 0 && is_flat();
+      return;
+    }
     const bool is_valid = is_here(class_);
     if (call_.logprobs) {
       store(call_.logprobs, place_,
@@ -99,7 +106,7 @@ class Pick {
     if (call_.written && has_entry) {
       if (call_.row_offsets) entry -= offset(terms);
       if (call_.row_factors && entry != 0) entry = Real(entry / call_.row_factors[row_]);
-      write(class_, entry);
+      written().store(offset_of(class_), entry);
     }
   }
 
@@ -134,6 +141,16 @@ class Pick {
  private:
   // How many powers of two a row may lie from an even split before it is worth a pass.
   static constexpr int kLargestImbalance = 24;
+  // From here on, two roundings of one bfloat16 logit differ by a nat or more.
+  static constexpr int kLargeLogit = 128;
+
+  // The entropy's gradient is made of the differences between logits, and a rounded exponential
+  // gives those only to 2^-8. That is little if they lie far apart, and no more than their own
+  // rounding if they are large. Here the classes other than the leader are on average neither.
+  FLASHLOSS_INLINE bool is_flat() const {
+    const Real gain = call_.gain.as<Real>(), gap = gain * summary_.sums.exp_gaps / excess();
+    return gap > -3 && Exact::abs(gain * summary_.max + gap) < Real(0.5);
+  }
 
   FLASHLOSS_INLINE RowGradient<Real> terms() const {
     if (!target_.label.kept) return {.max = Real(kInfinity)};
@@ -169,17 +186,24 @@ class Pick {
     return index >= call_.first_class && index - call_.first_class < call_.classes;
   }
 
-  FLASHLOSS_INLINE void write(int64_t index, Real value) const {
+  FLASHLOSS_INLINE Values written() const { return {call_.written.data, call_.written.dtype}; }
+  FLASHLOSS_INLINE int64_t offset_of(int64_t index) const {
     const Rows& rows = call_.written;
-    Values{rows.data, rows.dtype}.store(
-        rows.offset(call_.samples, row_) + (index - call_.first_class) * rows.class_stride, value);
+    return rows.offset(call_.samples, row_) + (index - call_.first_class) * rows.class_stride;
   }
 
   FLASHLOSS_INLINE void restore_leader() const {
     const Leader<Real> leader = summary_.leader;
     const Real slope = call_.slope.as<Real>();
-    if (class_ >= 0 && slope != 0 && is_here(leader.index))
-      write(leader.index, slope > 0 ? leader.value : -leader.value);
+    if (class_ < 0 || slope == 0 || leader.index == Leader<Real>().index) return;
+    const Real sign = slope > 0 ? 1 : -1, logit = sign * leader.value;
+    if (turn_ == first_ && is_here(leader.index)) written().store(offset_of(leader.index), logit);
+    if (!(Exact::abs(logit * chain()) >= kLargeLogit)) return;
+    for (int64_t index = call_.first_class + turn_ - first_; is_here(index); index += call_.picks) {
+      const int64_t at = offset_of(index);
+      if (index != leader.index && sign * written().template load<Real>(at) > leader.value)
+        written().store(at, logit);
+    }
   }
 
   // The picks of one class have consecutive turns.
