@@ -29,6 +29,7 @@ TOOLS = {
 WORKLOAD = Path(__file__).with_name("sanitizer_workload.py")
 # The workload's last line, without which a clean report proves nothing.
 FINISHED = "workload finished"
+MOST_PROCESSES = 12
 
 
 def our_races(report: str) -> list[str]:
@@ -36,12 +37,12 @@ def our_races(report: str) -> list[str]:
     return re.findall(r"access at .*flashloss.*", report)
 
 
-def sanitize(tool: str) -> bool:
+def sanitize(tool: str, share: int, shares: int) -> bool:
     command = ["compute-sanitizer", "--tool", tool, *TOOLS[tool]]
     command += ["--error-exitcode", "1", "--print-limit", "100", "--show-backtrace", "device"]
     started = time.monotonic()
     result = subprocess.run(
-        [*command, sys.executable, "-X", "faulthandler", WORKLOAD],
+        [*command, sys.executable, "-X", "faulthandler", WORKLOAD, "cuda", str(share), str(shares)],
         # Each tensor gets an allocation of its own, whose bounds the tools can see.
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"},
         stdout=subprocess.PIPE,
@@ -53,7 +54,8 @@ def sanitize(tool: str) -> bool:
     else:
         clean = result.returncode == 0 and FINISHED in result.stdout
     verdict = "clean" if clean else "FAILED"
-    print(f"{result.stdout}{tool}: {verdict} in {time.monotonic() - started:.0f} s\n", flush=True)
+    seconds = time.monotonic() - started
+    print(f"{result.stdout}{tool}, share {share}: {verdict} in {seconds:.0f} s\n", flush=True)
     return clean
 
 
@@ -65,8 +67,11 @@ def main() -> int:
         parser.error(f"unknown tool: {', '.join(sorted(unknown))}")
     if not shutil.which("compute-sanitizer"):
         parser.error("compute-sanitizer is not on the PATH; it comes with the CUDA toolkit")
-    with ThreadPoolExecutor(len(tools)) as pool:
-        return 0 if all(list(pool.map(sanitize, tools))) else 1
+    # The tools are bound by the host, above all racecheck.
+    shares = max(min(len(os.sched_getaffinity(0)), MOST_PROCESSES) // len(tools), 1)
+    with ThreadPoolExecutor(len(tools) * shares) as pool:
+        runs = [pool.submit(sanitize, tool, i, shares) for tool in tools for i in range(shares)]
+    return 0 if all(run.result() for run in runs) else 1
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
-"""The smallest calls that reach every variant of every kernel in native/cuda.
+"""The smallest calls that reach every variant of every kernel in native/kernels/cuda.
 
-tools/sanitize.py runs this. Inputs are made on the CPU, since torch's kernels are slow to load
-under the sanitizer.
+    python tools/sanitizer_workload.py [DEVICE [SHARE SHARES]]
+
+tools/sanitize.py runs this, a share in each process. Inputs are made on the CPU, since torch's
+kernels are slow to load under the sanitizer.
 """
 
 import sys
@@ -191,7 +193,7 @@ def heads(dtype: torch.dtype) -> None:
             chunk_size=shape[0] - 3,
         )
     sweep = {"low_memory": True, "chunk_size": shape[0] // 9 + 1}
-    head_step(flashloss.linear_log_probs, dtype, shape, picks=3, **sweep)
+    head_step(flashloss.linear_log_probs, dtype, shape, picks=3, logit_scale=64.0, **sweep)
     for softcap in (None, 64.0):
         loss(softcap=softcap, **sweep)
         loss(softcap=softcap, return_stats=True, output="entropy", **sweep)
@@ -229,10 +231,12 @@ def narrow_heads() -> None:
             loss((131, 300, hidden), reduction="none")
         loss((5, 9, 8))
         loss((5, 9, 7), gradients=1)
-    # So many blocks that each sweeps all the columns, and uses its stages again.
-    for hidden in (8, 72, 136):
-        for shape in ((700, 128 * 260, hidden), (128 * 260, 700, hidden)):
-            head_step(flashloss.linear_cross_entropy, torch.bfloat16, shape)
+
+
+def long_narrow_head(shape: tuple[int, int, int]) -> None:
+    """So many blocks that each sweeps all the columns, and uses its stages again."""
+    ops._set_setting("narrow_min_classes", 0)
+    head_step(flashloss.linear_cross_entropy, torch.bfloat16, shape)
 
 
 def row_operations(dtype: torch.dtype) -> None:
@@ -321,23 +325,26 @@ def held_gradients(dtype: torch.dtype) -> None:
 
 
 def main() -> None:
-    torch.manual_seed(0)
-    ops._set_setting("narrow_min_classes", 2**62)  # until their turn, which is the last
-    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-        for family in (
-            cross_entropy,
-            held_gradients,
-            linear,
-            heads,
-            row_operations,
-            nll,
-            pointwise,
-        ):
-            family(dtype)
-    the_rest_of_cross_entropy()
-    a_ring_that_goes_round()
-    corrected_exponentials()
-    narrow_heads()
+    families = cross_entropy, held_gradients, linear, heads, row_operations, nll, pointwise
+    dtypes = torch.float16, torch.bfloat16, torch.float32, torch.float64
+    parts: list[Callable[[], None]] = [
+        *(
+            partial(long_narrow_head, (*sizes, hidden))
+            for hidden in (8, 72, 136)
+            for sizes in ((700, 128 * 260), (128 * 260, 700))
+        ),
+        narrow_heads,
+        a_ring_that_goes_round,
+        corrected_exponentials,
+        the_rest_of_cross_entropy,
+        *(partial(family, dtype) for family in families for dtype in dtypes),
+    ]
+    share, shares = map(int, sys.argv[2:] or (0, 1))
+    for part in parts[share::shares]:
+        torch.manual_seed(0)
+        ops._set_setting("narrow_min_classes", 2**62)  # unless the part wants those kernels
+        ops._set_setting("every_log_softmax", 0)
+        part()
     print("workload finished")
 
 
