@@ -16,6 +16,7 @@ from .tensors import IGNORE_INDEX, capped
 
 # Not its default of 4096: its own GEMMs raise when a chunk of hidden states is square.
 _QUACK_CHUNK_SIZE = 8192
+_LIGER_MOST_CHUNKS = 32
 
 
 def _liger_hopper() -> Function:
@@ -46,10 +47,12 @@ class LinearCrossEntropy(Head):
 
     def contenders(self) -> list[Contender]:
         one_chunk = math.ceil(self.vocabulary / self.hidden)
+        # By default, Liger would take a million classes in thousands of chunks.
+        liger_chunk = math.ceil(one_chunk / _LIGER_MOST_CHUNKS) if self.vocabulary >= 2**20 else 1
         contenders = [
             Contender(BARE_GEMMS, lambda: self.bare_gemms, checked=False),
             *stock_and_compiled(self._stock),
-            Contender("liger", partial(self._liger, 1)),
+            Contender("liger", partial(self._liger, liger_chunk)),
             Contender("flashloss", lambda: self._ours),
         ]
         if self.gemm_classes is None:  # else the logits are too large
