@@ -1,6 +1,7 @@
 """Torch's private names that eager code needs. If a looked-up one has moved, no head is fused."""
 
 import pkgutil
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -32,7 +33,6 @@ private_queries = [
 swap_contents = _find("torch:_C._swap_tensor_impl")
 tree_map_only = _find("torch.utils._pytree:tree_map_only")
 without_autocast = _find("torch:_C._DisableAutocast")
-without_dispatch_modes = _disable_current_modes
 without_python_dispatch = _find("torch.utils._mode_utils:no_dispatch")
 without_subclass_functions = _find("torch:_C.DisableTorchFunctionSubclass")
 
@@ -42,9 +42,22 @@ frame_callback = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback")
 
 _functorch_is_active = _find("torch:_C._are_functorch_transforms_active")
 _is_legacy_batched = _find("torch:_C._functorch.is_legacy_batchedtensor")
+_is_key_included = _find("torch:_C._dispatch_tls_is_dispatch_key_included")
 _is_wrapped = _find("torch:_C._functorch.is_functorch_wrapped_tensor")
+_pre_dispatch = _find("torch:_C.DispatchKey.PreDispatch")
 _top_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks")
 _find("torch.autograd.forward_ad:_current_level")
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    has_modes = torch._C._len_torch_dispatch_stack() or _is_key_included(_pre_dispatch)
+    return _disable_current_modes() if has_modes else nullcontext()  # It is slow even without any.
+
+
+class UntransformedFunction(torch.autograd.Function):
+    """One that is never applied under torch.func, and so skips the Python that prepares for it."""
+
+    apply = torch._C._FunctionBase.__dict__["apply"]
 
 
 def is_transformed() -> bool:
@@ -125,7 +138,8 @@ def function_of(node: Any) -> Any:
 
 
 def belongs_to_fsdp(module: torch.nn.Module) -> bool:
-    return any(getattr(each, "_is_fsdp_managed_module", False) for each in module.modules())
+    parts = module.modules() if module._modules else (module,)
+    return any("_is_fsdp_managed_module" in each.__dict__ for each in parts)
 
 
 def is_replica(module: torch.nn.Module) -> bool:

@@ -96,10 +96,14 @@ def _apply(function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         arguments, model = list(arguments), arguments[_IMITATES[function]]
         if isinstance(model, DeferredLogits):
             arguments[_IMITATES[function]] = torch.empty(0, dtype=model.dtype, device=model.device)
-    deferred = [
-        each for each in (*arguments, *keywords.values()) if isinstance(each, DeferredLogits)
-    ]
-    if deferred and all(not each.call.is_used and each._is_as_made() for each in deferred):
+    deferred, others, are_fresh = [], [], True
+    for each in (*arguments, *keywords.values()):
+        if isinstance(each, DeferredLogits):
+            deferred.append(each)
+            are_fresh = are_fresh and not each.call.is_used and each._is_as_made()
+        elif isinstance(each, Tensor):
+            others.append(each)
+    if deferred and are_fresh and _can_take(deferred[0], others):
         for fold in (_end, _step, _combine):
             result = fold(deferred, function, arguments, keywords)
             if result is not None:
@@ -117,24 +121,19 @@ def _split(logits: DeferredLogits, split_size: Any, dim: int = 0) -> Any:
     return torch.split(logits, split_size, dim)
 
 
-def _other_tensors(arguments: Any, keywords: dict[str, Any]) -> list[Tensor]:
-    values = (*arguments, *keywords.values())
-    return [
-        each for each in values if isinstance(each, Tensor) and not isinstance(each, DeferredLogits)
-    ]
-
-
 def _can_take(logits: DeferredLogits, others: list[Tensor]) -> bool:
     """Detached logits are served without a graph, so no other tensor may need a gradient."""
-    learns = torch.is_grad_enabled() and any(each.requires_grad for each in others)
-    are_plain = all(type(each) in PLAIN_TYPES for each in others)
-    return are_plain and not (learns and logits.form.is_detached)
+    forbids_gradient = logits.form.is_detached and torch.is_grad_enabled()
+    for each in others:
+        if type(each) not in PLAIN_TYPES or (forbids_gradient and each.requires_grad):
+            return False
+    return True
 
 
 def _end(deferred: list[DeferredLogits], function: Any, arguments: Any, keywords: Any) -> Any:
-    logits, others = deferred[0], _other_tensors(arguments, keywords)
+    logits = deferred[0]
     ending = read_ending(function, arguments, keywords, logits)
-    if ending is None or not _can_take(logits, others):
+    if ending is None:
         return None
     teacher = None
     if isinstance(ending, Distillation):
@@ -143,8 +142,9 @@ def _end(deferred: list[DeferredLogits], function: Any, arguments: Any, keywords
         teacher = deferred[1].form
     elif len(deferred) > 1:
         return None
-    learns = any(each.requires_grad for each in (logits, *others)) and not logits.form.is_detached
-    with torch.set_grad_enabled(torch.is_grad_enabled() and learns):
+    values = (*arguments, *keywords.values())
+    learns = logits.requires_grad or any(getattr(each, "requires_grad", False) for each in values)
+    with torch.set_grad_enabled(torch.is_grad_enabled() and learns and not logits.form.is_detached):
         result = result_of(ending, logits.call, logits.form, logits, teacher)
     if result is None:
         return None
@@ -157,7 +157,7 @@ def _end(deferred: list[DeferredLogits], function: Any, arguments: Any, keywords
 def _step(deferred: list[DeferredLogits], function: Any, arguments: Any, keywords: Any) -> Any:
     logits, writes = deferred[0], is_in_place(function)
     step: Any = read_step(function, arguments, keywords, logits)
-    if step is None or not _can_take(logits, _other_tensors(arguments, keywords)):
+    if step is None:
         return None
     detaches = logits.requires_grad and (isinstance(step, Detach) or not torch.is_grad_enabled())
     is_alone = len(deferred) == 1 or (deferred[1] is logits and not hasattr(step, "operand"))

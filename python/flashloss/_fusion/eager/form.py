@@ -20,11 +20,11 @@ class Operands:
         self.hidden = hidden.to(dtype, copy=True)
         self.bias = None if bias is None else bias.to(dtype, copy=True)
         self.grad_mode = torch.is_grad_enabled()
+        self.folded = Folded(dtype, has_bias=bias is not None)
 
-    def formula(self) -> Formula:
+    def get(self) -> tuple[Tensor, Tensor, Tensor | None]:
         weight = self.held_weight.get()
-        start = Folded(self.hidden.dtype, has_bias=self.bias is not None)
-        return Formula(start, self.hidden, weight if self.grad_mode else weight.detach(), self.bias)
+        return self.hidden, weight if self.grad_mode else weight.detach(), self.bias
 
 
 class Head:
@@ -74,7 +74,7 @@ class Form(NamedTuple):
 
     @staticmethod
     def of(operands: Operands) -> "Form":
-        return Form(operands, Head(()), operands.formula().folded)
+        return Form(operands, Head(()), operands.folded)
 
     def but(self, **changes: Any) -> "Form":
         return Form(**(self._asdict() | changes))
@@ -83,7 +83,7 @@ class Form(NamedTuple):
         folded = self.folded.then(step)
         if folded is None:
             return None
-        form = self.but(folded=folded)
+        form = self if folded is self.folded else self.but(folded=folded)
         if isinstance(step, Slice) and not is_whole(step.classes):
             form, step = form._with(Slice((), step.classes)), Slice(step.tokens, ALL)
         if isinstance(step, TokenScale):
@@ -115,7 +115,7 @@ class Form(NamedTuple):
 
     def whole(self) -> Formula:
         """The logits of all the head's tokens."""
-        formula: Any = self.operands.formula()
+        formula: Any = Formula(self.operands.folded, *self.operands.get())
         for step in self.head.steps:
             is_sum = isinstance(step, SecondHead)
             formula = formula.plus(step.operand.formula()) if is_sum else formula.then(step)
@@ -123,7 +123,7 @@ class Form(NamedTuple):
 
     def formula(self, whole: Formula | None = None) -> Formula:
         whole = self.whole() if whole is None else whole
-        return whole._replace(folded=self.folded, input=lay_out(whole.input, *self.layout))
+        return Formula(self.folded, lay_out(whole.input, *self.layout), *whole[2:])
 
 
 def rows_of(layout: tuple[Any, ...], hidden: Tensor) -> Tensor:

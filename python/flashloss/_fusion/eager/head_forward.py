@@ -176,21 +176,22 @@ class HeadForward:
 
 def _dtype_of_head(call: Any, input: Tensor, weight: Tensor, bias: Any) -> torch.dtype | None:
     """The dtype of the product, or None if `F.linear` has to run."""
-    operands = (input, weight) if bias is None else (input, weight, bias)
-    # A subclass, such as a DTensor or a quantised weight, has a linear of its own.
-    if any(type(each) not in PLAIN_TYPES or each.layout != torch.strided for each in operands):
-        call.use(reasons.SUBCLASS)
-    elif obstacle := device_obstacle(input.device):
+    device, dtypes, is_valid = input.device, [], True
+    for each in (input, weight) if bias is None else (input, weight, bias):
+        # A subclass, such as a DTensor or a quantised weight, has a linear of its own.
+        if type(each) not in PLAIN_TYPES or each.layout != torch.strided:
+            call.use(reasons.SUBCLASS)
+        dtypes.append(each.dtype)
+        is_valid = is_valid and each.device == device
+    if not call.is_used and (obstacle := device_obstacle(device)):
         call.use(reasons.of_device(obstacle))
-    dtypes = [each.dtype for each in operands]
-    if torch.is_autocast_enabled(input.device.type) and torch.float64 not in dtypes:
-        narrow = torch.get_autocast_dtype(input.device.type)
+    if torch.is_autocast_enabled(device.type) and torch.float64 not in dtypes:
+        narrow = torch.get_autocast_dtype(device.type)
         dtypes = [narrow if each.is_floating_point else each for each in dtypes]
     # Stock has its own errors for the rest.
-    is_valid = not call.is_used and not input.is_nested and input.ndim > 1 and input.numel() > 0
-    is_valid = is_valid and input.shape[-1] == weight.shape[-1] and dtypes[0] in _FLOATS
-    is_valid = is_valid and all(each.device == input.device for each in operands)
-    return dtypes[0] if is_valid and all(each == dtypes[0] for each in dtypes) else None
+    is_valid = is_valid and not call.is_used and not input.is_nested and input.ndim > 1
+    is_valid = is_valid and input.numel() > 0 and input.shape[-1] == weight.shape[-1]
+    return dtypes[0] if is_valid and dtypes[0] in _FLOATS and len(set(dtypes)) == 1 else None
 
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -83,7 +83,7 @@ def _end_watch(parameter: Tensor) -> None:
 
 
 def secure_all() -> None:
-    for held in list(_watched.values()):
+    for held in list(_watched.values()) if _watched else ():
         held.secure()
 
 
@@ -102,6 +102,8 @@ class HeldWeight:
         self.is_own = weight.dtype != dtype or not may_watch
         if self.is_own:
             self._tensor = weight.to(dtype, copy=True)
+        elif torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+            self._tensor = weight[...]
         else:
             with torch.inference_mode(False), torch.enable_grad():
                 self._tensor = weight[...]

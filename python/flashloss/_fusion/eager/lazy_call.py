@@ -66,10 +66,10 @@ class LazyCall(HeadCall, Tape):
         )
 
     def depends_on_operands(self) -> bool:
-        return not self.is_played and bool(self.memories)
+        return not self.is_played and bool(self.memories())
 
     def bytes_of_stock(self) -> int:
-        return sum(memory.nbytes for memory in self.memories)
+        return sum(memory.nbytes for memory in self.memories())
 
     def secure(self) -> None:
         for operands in list(self.operands):

@@ -24,6 +24,7 @@ from .held_weight import HeldWeight
 from .lazy_call import LazyCall
 from .lazy_tensor import LazyTensor, as_plain, become_plain, lazy_linear
 from .reasons import FULLGRAPH, Reason, needed_by
+from .results import moved_to
 from .shortcut import with_shortcut
 
 _NEEDS_GRADIENT = (*WATCHES_GRADIENT, "grad", "backward")
@@ -53,7 +54,7 @@ class LazyLogits(LazyTensor, DeferredLogits):
         operands = Operands(hidden, weight, bias)
         call.operands.append(operands)
         weight.readers.add(call)
-        lazy = lazy_linear(call, lambda: operands.formula()[1:4], hidden)
+        lazy = lazy_linear(call, operands.get, hidden)
         return _as_logits(lazy, call, Form.of(operands), None)
 
     @classmethod
@@ -115,8 +116,7 @@ class LazyLogits(LazyTensor, DeferredLogits):
         return True
 
     def _put_off(self, function: Any, arguments: Any, keywords: Any, writes: bool) -> Any:
-        with self.call.recording():
-            return function(*arguments, **keywords)
+        return self.call.put_off(function, *arguments, **keywords)
 
     def _adopt(self, result: Tensor, form: Form, step: Any) -> Tensor:
         is_copy = isinstance(step, (Cast, Detach, Reshape)) and result.shape == self.shape
@@ -128,7 +128,7 @@ class LazyLogits(LazyTensor, DeferredLogits):
     def _finish(self, result: Any, function: Any, arguments: Any, keywords: Any) -> Any:
         if isinstance(result, Tensor):
             return self._finish((result,), function, arguments, keywords)[0]
-        results = tuple(each.to(self.device) for each in result)
+        results = tuple(moved_to(self.device, each) for each in result)
         if self.requires_grad and torch.is_grad_enabled() and results[0].is_floating_point():
             return with_shortcut(results, self, function, arguments, keywords)
         return tuple(each.clone() for each in results)  # The head may remember its own.

@@ -4,12 +4,13 @@ It is lazy below autograd, which therefore sees an ordinary tensor with an ordin
 Functions, hooks, views and writes all work on it as they would on the computed one.
 """
 
+import functools
+import math
 import operator
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from ..._torch.compiler import break_graph
 from ..._torch.eager import (
+    UntransformedFunction,
     after_backward,
     forbid_data_pointer,
     make_wrapper_subclass,
@@ -24,7 +26,6 @@ from ..._torch.eager import (
     outside_dynamo,
     stock_linear,
     swap_contents,
-    tree_map_only,
     version_of,
     without_autocast,
     without_dispatch_modes,
@@ -34,11 +35,41 @@ from ..._torch.eager import (
 from .held_weight import secure_all
 
 
+class _Like(NamedTuple):
+    """All that a tensor is, but for its values and its device."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: Any
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> "_Like":
+        return _Like(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
+
+    def on_meta(self) -> Tensor:
+        reach = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        memory = torch.empty(max(reach, 0) + self.offset + 1, dtype=self.dtype, device="meta")
+        return memory.as_strided(self.shape, self.strides, self.offset)
+
+
+def _map(kind: type, function: Callable[[Any], Any], values: Any) -> tuple[Any, ...]:
+    """Replaces each `kind` among an operator's arguments, in a fraction of pytree's time."""
+    mapped = []
+    for each in values:
+        if type(each) in (tuple, list):
+            each = _map(kind, function, each)
+        elif isinstance(each, kind):
+            each = function(each)
+        mapped.append(each)
+    return tuple(mapped)
+
+
 class _Value:
     """The contents of one lazy tensor, or how to compute them."""
 
-    def __init__(self, operation: Callable[..., Any], operands: Any) -> None:
-        self.recipe: Any = operation, operands
+    def __init__(self, *recipe: Any) -> None:
+        self.recipe: Any = recipe
         self.tensor: Any = None
 
 
@@ -56,40 +87,39 @@ class Tape:
         # A value that nothing holds is not computed. A write may matter to any view.
         self._values: deque[weakref.ref[_Value]] = deque()
         self._writes: list[_Value] = []
-        self.memories: weakref.WeakSet[Memory] = weakref.WeakSet()
-        """Those that the program can still reach."""
+        self._memories: list[weakref.ref[Memory]] = []
         self.is_inference = torch.is_inference_mode_enabled()
         self.is_recording = False
         self.is_played = False
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        """Puts off the operations on this tape's tensors, instead of running them."""
+    def put_off(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        """Calls `function`, and records its operations on this tape's tensors."""
         self.is_recording = True
         try:
             # Offloading would compute a saved tensor, and checkpointing would ask for it again.
-            with saved_tensors_hooks(_pack, _unpack):
-                yield
+            with _OWN_HOOKS:
+                return function(*arguments, **keywords)
         finally:
             self.is_recording = False
 
     def record(
-        self, operation: Callable[..., Any], arguments: Any, keywords: Any, writes: bool = False
+        self, operation: Callable[..., Any], arguments: Any, named: Any = (), writes: bool = False
     ) -> _Value:
-        def keep(tensor: Tensor) -> Tensor | _Value:
-            return tensor.value if isinstance(tensor, LazyTensor) else tensor.clone()
-
-        with without_dispatch_modes(), torch.no_grad():
-            value = _Value(operation, tree_map_only(Tensor, keep, (arguments, keywords)))
+        """No operator that folds has a tensor among `named`, the items of its keywords."""
+        value = _Value(operation, _map(Tensor, _kept, arguments), named)
         self._values.append(weakref.ref(value))
         if writes:
             self._writes.append(value)
         return value
 
-    def new_memory(self, like: Tensor) -> Memory:
-        memory = Memory(like.nbytes)
-        self.memories.add(memory)
+    def new_memory(self, like: _Like) -> Memory:
+        memory = Memory(math.prod(like.shape) * like.dtype.itemsize)
+        self._memories.append(weakref.ref(memory))
         return memory
+
+    def memories(self) -> list[Memory]:
+        """Those that the program can still reach."""
+        return [memory for each in self._memories if (memory := each()) is not None]
 
     def read(self) -> None:
         """An operator needs the values."""
@@ -109,11 +139,18 @@ class Tape:
         self._writes.clear()
 
 
+def _kept(tensor: Tensor) -> Tensor | _Value:
+    if isinstance(tensor, LazyTensor):
+        return tensor.value
+    with without_dispatch_modes(), torch.no_grad():
+        return tensor.clone()
+
+
 def _compute(value: _Value | None) -> None:
     if value is not None:
-        operation, operands = value.recipe
-        arguments, keywords = tree_map_only(_Value, lambda each: each.tensor, operands)
-        value.tensor, value.recipe = operation(*arguments, **keywords), None
+        operation, operands, named = value.recipe
+        arguments = _map(_Value, lambda each: each.tensor, operands)
+        value.tensor, value.recipe = operation(*arguments, **dict(named)), None
 
 
 def _pack(tensor: Tensor) -> tuple[Tensor, int]:
@@ -133,6 +170,9 @@ def _unpack(packed: tuple[Tensor, int]) -> Tensor:
     return tensor
 
 
+_OWN_HOOKS = saved_tensors_hooks(_pack, _unpack)
+
+
 class LazyTensor(Tensor):
     """A tensor whose contents are `value`, once `tape` has been played."""
 
@@ -144,10 +184,10 @@ class LazyTensor(Tensor):
 
     @staticmethod
     def __new__(
-        cls, tape: Tape, value: _Value, memory: Memory, like: Tensor, device: torch.device
+        cls, tape: Tape, value: _Value, memory: Memory, like: _Like, device: torch.device
     ) -> "LazyTensor":
         self = make_wrapper_subclass(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+            cls, like.shape, like.strides, like.offset, dtype=like.dtype, device=device
         )
         # A C++ extension that asks for the memory then gets an error, not a null pointer.
         forbid_data_pointer(self)
@@ -171,12 +211,12 @@ class LazyTensor(Tensor):
         keywords = keywords or {}
         first = arguments[0]
         if operation is torch.ops.aten.detach.default:
-            return LazyTensor(first.tape, first.value, first.memory, first, first.device)
+            return LazyTensor(first.tape, first.value, first.memory, _Like.of(first), first.device)
         lazy = next((each for each in arguments if isinstance(each, LazyTensor)), None)
         if lazy is not None and lazy.tape.is_recording:
             return _put_off(lazy, operation, arguments, keywords)
-        computed, keywords = tree_map_only(LazyTensor, _computed, (arguments, keywords))
-        result = operation(*computed, **keywords)
+        computed, named = _map(LazyTensor, _computed, (arguments, [*keywords.items()]))
+        result = operation(*computed, **dict(named))
         if torch.Tag.inplace_view in operation.tags and isinstance(first, LazyTensor):
             # unsqueeze_ and the like change the wrapper's shape, too.
             with without_python_dispatch():
@@ -195,34 +235,33 @@ def _put_off(lazy: LazyTensor, operation: Any, arguments: Any, keywords: Any) ->
         result = operation.decompose(*arguments, **keywords)
         if result is not NotImplemented:
             return result
-    writes = writes_to_input(operation)
-    if writes:
-        tape.record(operation, arguments, keywords, writes)
+    named = tuple(keywords.items())
+    if writes_to_input(operation):
+        tape.record(operation, arguments, named, writes=True)
         lazy.memory.writes += 1
         return lazy
-    on_meta = {name: each for name, each in keywords.items() if name != "device"}
-    with without_dispatch_modes():
-        likes = operation(*tree_map_only(Tensor, _on_meta, arguments), **on_meta)
-    value, device = tape.record(operation, arguments, keywords), keywords.get("device", lazy.device)
-    if isinstance(likes, Tensor):
+    likes = _result_like(operation, _map(Tensor, _Like.of, arguments), named)
+    value, device = tape.record(operation, arguments, named), keywords.get("device", lazy.device)
+    if isinstance(likes, _Like):
         memory = lazy.memory if operation.is_view else tape.new_memory(likes)
         return LazyTensor(tape, value, memory, likes, device)
-    parts = (tape.record(operator.getitem, (value, place), {}) for place in range(len(likes)))
+    parts = (tape.record(operator.getitem, (value, place)) for place in range(len(likes)))
     return [
         LazyTensor(tape, part, lazy.memory, like, device)
         for part, like in zip(parts, likes, strict=True)
     ]
 
 
-def _on_meta(tensor: Tensor) -> Tensor:
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = torch.empty(
-        max(reach, 0) + tensor.storage_offset() + 1, dtype=tensor.dtype, device="meta"
-    )
-    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+@functools.lru_cache(maxsize=4096)
+def _result_like(operation: Any, arguments: Any, named: Any) -> Any:
+    """Most meta kernels are written in Python, and take longer than all else in a step."""
+    keywords = {name: "meta" if name == "device" else each for name, each in named}
+    with without_dispatch_modes():
+        result = operation(*_map(_Like, _Like.on_meta, arguments), **keywords)
+    return _Like.of(result) if isinstance(result, Tensor) else tuple(map(_Like.of, result))
 
 
-class _LazyLinear(torch.autograd.Function):
+class _LazyLinear(UntransformedFunction):
     @staticmethod
     def forward(
         context: Any,
@@ -240,8 +279,9 @@ class _LazyLinear(torch.autograd.Function):
             weight if input_needs_gradient else None,
             witness if weight_needs_gradient else None,
         )
-        like = torch.empty(*input.shape[:-1], len(weight), dtype=input.dtype, device="meta")
-        value = tape.record(compute, (), {})
+        shape = (*input.shape[:-1], weight.shape[0])
+        like = _result_like(torch.empty, (shape,), (("dtype", input.dtype), ("device", "meta")))
+        value = tape.record(compute, ())
         return LazyTensor(tape, value, tape.new_memory(like), like, input.device)
 
     @staticmethod
@@ -270,11 +310,12 @@ def lazy_linear(tape: Tape, get_operands: Callable[[], Any], original: Tensor) -
     if torch.is_grad_enabled() and original.dtype == operands[0].dtype:
         witness = original.detach()
         witness.data = original.new_empty(0)  # It keeps only the count of writes.
-    with tape.recording():
-        return _LazyLinear.apply(tape, lambda: stock_linear(*get_operands()), witness, *operands)
+    return tape.put_off(
+        _LazyLinear.apply, tape, lambda: stock_linear(*get_operands()), witness, *operands
+    )
 
 
-class _Save(torch.autograd.Function):
+class _Save(UntransformedFunction):
     @staticmethod
     def forward(context: Any, tensor: Tensor) -> Tensor:
         context.save_for_backward(tensor)

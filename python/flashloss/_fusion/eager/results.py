@@ -49,11 +49,15 @@ def _device_of(form: Form) -> torch.device:
     return form.operands.hidden.device
 
 
-def _beside(form: Form, options: dict[str, Any]) -> dict[str, Any]:
-    def move(value: Any) -> Any:
-        return value.to(_device_of(form)) if isinstance(value, Tensor) and value.is_cuda else value
+def moved_to(device: torch.device, tensor: Tensor) -> Tensor:
+    return tensor if tensor.device == device else tensor.to(device)
 
-    return {name: move(value) for name, value in options.items()}
+
+def _beside(form: Form, options: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: each.to(_device_of(form)) if isinstance(each, Tensor) and each.is_cuda else each
+        for name, each in options.items()
+    }
 
 
 def _widened(result: Any, logits: Tensor) -> Any:
@@ -66,7 +70,7 @@ def _widened(result: Any, logits: Tensor) -> Any:
 
 
 def _cross_entropy(ending: CrossEntropy, call: HeadCall, form: Form, logits: Tensor) -> Any:
-    options, target = _beside(form, ending.options), ending.target.to(_device_of(form))
+    options, target = _beside(form, ending.options), moved_to(_device_of(form), ending.target)
     returns_stats = options.pop("return_stats", False)
     result = passes.cross_entropy(call, form, target, options, returns_stats or call.wants_metrics)
     if call.wants_metrics:
@@ -75,8 +79,8 @@ def _cross_entropy(ending: CrossEntropy, call: HeadCall, form: Form, logits: Ten
         result = result if returns_stats else result.loss
     if not ending.is_stock:
         return tuple(_widened(result, logits)) if returns_stats else _widened(result, logits)
-    is_widened = torch.is_autocast_enabled(logits.device.type) and logits.dtype.itemsize == 2
-    return result if is_widened else result.to(logits.dtype)
+    is_widened = logits.dtype.itemsize == 2 and torch.is_autocast_enabled(logits.device.type)
+    return result if is_widened or result.dtype == logits.dtype else result.to(logits.dtype)
 
 
 def _picks(index: Tensor, call: HeadCall, form: Form, dtype: torch.dtype) -> Tensor | None:

@@ -40,12 +40,15 @@ def bind(
 ) -> list[Any] | None:
     """The input and a value for each of `defaults`, or None if the call passes anything else."""
     names = ["input", *defaults]
-    named = {NUMPY_KEYWORDS.get(key, key): value for key, value in keywords.items()}
-    named.pop("_stacklevel", None)  # F's functions pass it on
     later = names[len(arguments) :]
-    if len(arguments) > len(names) or any(key not in later for key in named):
-        return None
-    return [*arguments, *(named.get(key, defaults.get(key)) for key in later)]
+    values = [*arguments, *[defaults.get(key) for key in later]]
+    for key, value in keywords.items():
+        name = NUMPY_KEYWORDS.get(key, key)
+        if name in later:
+            values[names.index(name)] = value
+        elif name != "_stacklevel":  # F's functions pass it on
+            return None
+    return values if len(values) == len(names) else None
 
 
 def dims_of(tensor: Tensor, *dims: Any) -> list[int] | None:

@@ -1,5 +1,6 @@
 """The state of what has been folded: which step may follow which, and the call that results."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -238,6 +239,11 @@ class Formula(NamedTuple):
         values = factors[0] * factors[1] if factors[1:] else factors[0]
         return (-values if folded.sign < 0 else values).to(dtype).movedim(-1, folded.class_dim)
 
-    def _no_autocast(self) -> torch.autocast:
+    def _no_autocast(self) -> AbstractContextManager[Any]:
         """The operands are cast already, as the head saw them."""
-        return torch.autocast(self.input.device.type, enabled=False)
+        kind = self.input.device.type
+        return (
+            torch.autocast(kind, enabled=False)
+            if torch.is_autocast_enabled(kind)
+            else nullcontext()
+        )
