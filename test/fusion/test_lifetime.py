@@ -8,9 +8,11 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import flashloss
-from logit_programs import CLASSES, HIDDEN, ce, fused_copy, make_head
+from logit_programs import CLASSES, HIDDEN, ce, fused_copy, make_head, total_of
 from memory import footprint_on, peak_bytes_on
 
 pytestmark = pytest.mark.filterwarnings("ignore:fuse_head")
@@ -243,6 +245,65 @@ def test_penalty_on_the_logits_gradient_reaches_them():
 
     stock, hidden, labels = make_head("cpu"), torch.randn(9, HIDDEN), torch.arange(9)
     torch.testing.assert_close(gradient(fused_copy(stock)), gradient(stock))
+
+
+def assigned_to_data(logits):
+    other = torch.zeros(3, device=logits.device)
+    other.data = logits
+    return other
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("part", [lambda x: x, lambda x: x[2:, 1:].detach(), lambda x: x.double()])
+def test_tensor_whose_data_they_become_shares_their_memory(mode, part, device):
+    def program(head):
+        with mode():
+            logits = head(hidden)
+            other = assigned_to_data(part(logits)).mul_(2)
+            loss = ce(logits, torch.arange(9, device=device))
+        return other, loss, torch.autograd.grad(loss, head.weight) if loss.requires_grad else ()
+
+    stock, hidden = make_head(device), torch.randn(9, HIDDEN, device=device)
+    torch.testing.assert_close(program(fused_copy(stock)), program(stock))
+
+
+def test_other_subclasses_are_assigned_to_data_as_in_stock():
+    fused_copy(make_head("cpu"))(torch.randn(9, HIDDEN))
+    for mode in (torch.enable_grad, torch.inference_mode):
+        with FakeTensorMode(), mode():
+            assert assigned_to_data(torch.zeros(4, 5)).shape == (4, 5)
+    with FlopCounterMode(display=False), pytest.raises(RuntimeError, match="incompatible tensor"):
+        assigned_to_data(torch.zeros(4).to_sparse())
+
+
+TRANSFORMS = {
+    "grad": lambda function, x: torch.func.grad(function)(x),
+    "jvp": lambda function, x: torch.func.jvp(function, (x,), (x,)),
+    "hessian": lambda function, x: torch.func.hessian(function)(x),
+    "vmap": lambda function, x: torch.vmap(torch.func.grad(function))(torch.stack([x, 2 * x])),
+    "functionalize": lambda function, x: torch.func.functionalize(function)(x),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("closes_over", ["logits", "weight"])
+def test_transform_may_close_over_them_or_their_weight(name, closes_over, device):
+    def program(head):
+        logits = head(hidden) / 2
+
+        def function(x):
+            return ((logits if closes_over == "logits" else head.weight.T) * x).sin().sum()
+
+        result = TRANSFORMS[name](function, scales)
+        total = total_of([result] if isinstance(result, torch.Tensor) else result)
+        return result, torch.autograd.grad(total + ce(logits, labels), head.weight), logits + 0
+
+    stock = make_head(device, torch.float64)
+    hidden, scales = (
+        torch.randn(shape, device=device, dtype=torch.float64) for shape in ((40, HIDDEN), CLASSES)
+    )
+    labels = torch.randint(CLASSES, (40,), device=device)
+    torch.testing.assert_close(program(fused_copy(stock)), program(stock))
 
 
 def test_their_memory_is_reached_through_data():

@@ -1,6 +1,7 @@
 """Torch's private names that eager code needs. If a looked-up one has moved, no head is fused."""
 
 import pkgutil
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -40,18 +41,43 @@ stock_linear = _find("torch:_C._nn.linear")
 # It is true while Dynamo would trace a function that the caller calls.
 frame_callback = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback")
 
+_clear_transforms = _find("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
 _functorch_is_active = _find("torch:_C._are_functorch_transforms_active")
 _is_legacy_batched = _find("torch:_C._functorch.is_legacy_batchedtensor")
 _is_key_included = _find("torch:_C._dispatch_tls_is_dispatch_key_included")
 _is_wrapped = _find("torch:_C._functorch.is_functorch_wrapped_tensor")
 _pre_dispatch = _find("torch:_C.DispatchKey.PreDispatch")
 _top_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks")
+_find("torch:ops.aten._has_compatible_shallow_copy_type")
 _find("torch.autograd.forward_ad:_current_level")
 
 
 def without_dispatch_modes() -> AbstractContextManager[Any]:
     has_modes = torch._C._len_torch_dispatch_stack() or _is_key_included(_pre_dispatch)
     return _disable_current_modes() if has_modes else nullcontext()  # It is slow even without any.
+
+
+def without_transforms() -> AbstractContextManager[Any]:
+    return _clear_transforms() if _functorch_is_active() else nullcontext()
+
+
+def before_assignment_to_data(prepare: Callable[[torch.Tensor], None]) -> torch.library.Library:
+    """While the result lives, `x.data = y` calls `prepare(y)` if `y` has a `__torch_dispatch__`.
+
+    The assignment asks neither of `y`'s protocols. It only calls this operator, which would be
+    taken apart before it got to them.
+    """
+    name, key = "_has_compatible_shallow_copy_type", "PythonTLSSnapshot"
+    stock = torch.library.get_kernel(f"aten::{name}", key)
+
+    @outside_dynamo
+    def kernel(keys: Any, tensor: torch.Tensor, data: torch.Tensor) -> bool:
+        prepare(data)
+        return stock.call_boxed(keys, tensor, data)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(name, kernel, key, with_keyset=True)
+    return library
 
 
 class UntransformedFunction(torch.autograd.Function):

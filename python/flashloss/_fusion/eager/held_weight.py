@@ -22,6 +22,7 @@ from ..._torch.eager import (
     version_of,
     without_dispatch_modes,
     without_subclass_functions,
+    without_transforms,
 )
 
 _PROPERTIES = """shape ndim dtype device layout requires_grad retains_grad is_leaf grad_fn
@@ -143,11 +144,12 @@ class HeldWeight:
             for call in readers:
                 call.play()
             return
-        with without_dispatch_modes(), torch.inference_mode(False), torch.enable_grad():
-            alias, self._tensor = self._tensor, self._tensor.clone()
+        with without_dispatch_modes(), without_transforms():
+            with torch.inference_mode(False), torch.enable_grad():
+                alias, self._tensor = self._tensor, self._tensor.clone()
+            if self.awaited_by:  # They have saved the alias.
+                alias.data = self._tensor.data
         self._version, self.is_own = 0, True
-        if self.awaited_by:  # They have saved the alias.
-            alias.data = self._tensor.data
 
     def _unwatch(self) -> None:
         if self.parameter is not None:

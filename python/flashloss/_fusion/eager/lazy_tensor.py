@@ -7,6 +7,7 @@ Functions, hooks, views and writes all work on it as they would on the computed 
 import functools
 import math
 import operator
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from ..._torch.compiler import break_graph
 from ..._torch.eager import (
     UntransformedFunction,
     after_backward,
+    before_assignment_to_data,
     forbid_data_pointer,
     make_wrapper_subclass,
     no_torch_function,
@@ -30,6 +32,8 @@ from ..._torch.eager import (
     without_autocast,
     without_dispatch_modes,
     without_python_dispatch,
+    without_subclass_functions,
+    without_transforms,
     writes_to_input,
 )
 from .held_weight import secure_all
@@ -131,7 +135,7 @@ class Tape:
         if not self._values:
             return
         # Selective checkpointing must not see these operations: its recomputation would lack them.
-        with without_dispatch_modes(), without_autocast():
+        with without_dispatch_modes(), without_autocast(), without_transforms():
             with torch.inference_mode(self.is_inference), torch.no_grad():
                 while self._values:
                     _compute(self._values[0]())
@@ -229,6 +233,23 @@ def _computed(lazy: LazyTensor) -> Tensor:
     return lazy.value.tensor
 
 
+def _give_memory(tensor: Tensor) -> None:
+    """`x.data = tensor` takes its memory as it is, and a read of none would crash the process."""
+    if isinstance(tensor, LazyTensor):
+        with without_subclass_functions():
+            computed = _computed(tensor)
+            with without_python_dispatch():
+                tensor.data = computed
+
+
+_watching = threading.Lock()  # DataParallel's threads must not each register it.
+
+
+@functools.cache
+def _watch_assignments() -> object:
+    return before_assignment_to_data(_give_memory)
+
+
 def _put_off(lazy: LazyTensor, operation: Any, arguments: Any, keywords: Any) -> Any:
     tape = lazy.tape
     if tape.is_inference:  # Autograd has not taken the operation apart.
@@ -306,6 +327,8 @@ def lazy_linear(tape: Tape, get_operands: Callable[[], Any], original: Tensor) -
 
     The input is a copy of `original`. Where stock would have saved that, a write to it is an error.
     """
+    with _watching:
+        _watch_assignments()
     operands, witness = get_operands(), None
     if torch.is_grad_enabled() and original.dtype == operands[0].dtype:
         witness = original.detach()
@@ -324,7 +347,8 @@ class _Save(UntransformedFunction):
 
 def become_plain(lazy: LazyTensor) -> None:
     """Turns this very object into `as_plain(lazy)`, for all who hold it."""
-    plain = as_plain(lazy)
+    with without_transforms():
+        plain = as_plain(lazy)
     # `torch.utils.swap_tensors` would refuse a tensor that Dynamo refers to weakly.
     lazy.__class__, plain.__class__ = plain.__class__, lazy.__class__  # type: ignore[assignment]
     lazy.__dict__, plain.__dict__ = plain.__dict__, lazy.__dict__
