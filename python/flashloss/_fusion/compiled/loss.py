@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from ..rules.formula import Folded
+from ..rules.formula import NO_IGNORE_INDEX, Folded
 from ..rules.steps import Step
 from .nodes import count_elements, value_of
-
-NO_IGNORE_INDEX = -(2**31)
 
 
 class Refusal(Exception):

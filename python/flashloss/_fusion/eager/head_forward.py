@@ -16,7 +16,6 @@ from ..._torch.eager import next_node_number, outside_dynamo, running_node_numbe
 from . import reasons
 from .deferred_logits import PLAIN_TYPES, DeferredLogits
 from .head_call import HeadHistory, is_capturing
-from .held_weight import HeldWeight
 from .lazy_call import LazyCall
 from .lazy_logits import LazyLogits
 from .linear_layers import Linear, run_with, widest_linear
@@ -97,9 +96,8 @@ class HeadForward:
             if self.history.is_automatic or not knows_dynamo():
                 self.is_awaited = False  # The rewrite of compiled code decides.
             elif self.mode == "traced" or (is_always and forbids_graph_breaks()):
-                linear = functools.partial(
-                    self._traced, TracedCall(self.history, self.wants_metrics)
-                )
+                call = TracedCall(self.history, self.wants_metrics)
+                linear = functools.partial(_linear, TracedLogits, call)
                 return self._run_with(linear, head, arguments, keywords)
             elif not forbids_graph_breaks():  # Logits that left a graph would have to be computed.
                 return self._defer_eagerly(head, arguments, keywords)
@@ -131,10 +129,10 @@ class HeadForward:
         if obstacle is not None:
             self.history.count_unfused(obstacle)
             return self._run(head, arguments, keywords)
-        call = LazyCall(self.history, self.wants_metrics)
-        self.history.take_turn(call)
         # FSDP frees a weight through an alias, as soon as its module returns.
-        linear = functools.partial(self._lazy, call, not eager.belongs_to_fsdp(head))
+        call = LazyCall(self.history, self.wants_metrics, not eager.belongs_to_fsdp(head))
+        self.history.take_turn(call)
+        linear = functools.partial(_linear, LazyLogits, call)
         output = self._run_with(linear, head, arguments, keywords)
         if not isinstance(output, DeferredLogits):
             call.use(reasons.NOT_LINEAR)
@@ -157,21 +155,13 @@ class HeadForward:
             return reasons.CAPTURE
         return self.history.lasting_obstacles.get(torch.is_grad_enabled())
 
-    def _lazy(
-        self, call: LazyCall, may_watch: bool, input: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> Tensor:
-        dtype = _dtype_of_head(call, input, weight, bias)
-        if dtype is None:
-            return stock_linear(input, weight, bias)
-        return LazyLogits.of_linear(call, input, HeldWeight.of(weight, dtype, may_watch), bias)
 
-    def _traced(
-        self, call: TracedCall, input: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> Tensor:
-        dtype = _dtype_of_head(call, input, weight, bias)
-        if dtype is None:
-            return stock_linear(input, weight, bias)
-        return TracedLogits.of_linear(call, input, weight, bias, dtype)
+def _linear(kind: Any, call: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, as deferred logits of this kind if it can be."""
+    dtype = _dtype_of_head(call, input, weight, bias)
+    if dtype is None:
+        return stock_linear(input, weight, bias)
+    return kind.of_linear(call, input, weight, bias, dtype)
 
 
 def _dtype_of_head(call: Any, input: Tensor, weight: Tensor, bias: Any) -> torch.dtype | None:

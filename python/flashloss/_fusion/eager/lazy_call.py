@@ -17,9 +17,10 @@ _LONGEST_RECOMPUTED_BYTES = 2048
 
 
 class LazyCall(HeadCall, Tape):
-    def __init__(self, history: HeadHistory, wants_metrics: bool) -> None:
+    def __init__(self, history: HeadHistory, wants_metrics: bool, may_watch_weight: bool) -> None:
         HeadCall.__init__(self, history, wants_metrics)
         Tape.__init__(self)
+        self.may_watch_weight = may_watch_weight
         # A checkpoint's recomputation must do just what its forward did.
         self.expects_statistics = history.note_call(self.grad_mode) and not hooks_saved_tensors()
         self.operands: list[Operands] = []

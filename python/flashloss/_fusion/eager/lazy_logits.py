@@ -49,11 +49,12 @@ class LazyLogits(LazyTensor, DeferredLogits):
 
     @staticmethod
     def of_linear(
-        call: LazyCall, hidden: Tensor, weight: HeldWeight, bias: Tensor | None
+        call: LazyCall, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> "LazyLogits":
-        operands = Operands(hidden, weight, bias)
+        held = HeldWeight.of(weight, dtype, call.may_watch_weight)
+        operands = Operands(hidden, held, bias)
         call.operands.append(operands)
-        weight.readers.add(call)
+        held.readers.add(call)
         lazy = lazy_linear(call, operands.get, hidden)
         return _as_logits(lazy, call, Form.of(operands), None)
 

@@ -6,14 +6,11 @@ import torch
 from torch import Tensor
 
 from ..._losses.results import CrossEntropyStats
-from ..rules.formula import Formula
+from ..rules.formula import NO_IGNORE_INDEX, Formula
 from ..rules.steps import are_same, lay_out
 from .form import Form, rows_of
 from .head_call import HeadCall, may_wait_for
 from .shared_backward import SharedBackward
-
-NOTHING_IGNORED = -(2**31)
-_NEUTRAL = {"weight": None, "label_smoothing": 0.0, "z_loss": 0.0}
 
 
 class _Statistics(NamedTuple):
@@ -49,7 +46,7 @@ def cross_entropy(
         more = call.keywords_for_tokens(formula) if is_by_token else {}
         result = formula.head_loss(target, return_stats=has_stats, **options, **more)
     if has_stats:
-        is_complete = options.get("ignore_index") == NOTHING_IGNORED
+        is_complete = options.get("ignore_index") == NO_IGNORE_INDEX
         _remember(form, form.layout, result._asdict(), is_complete)
     return result.loss if has_stats and not wants_stats else result
 
@@ -115,8 +112,8 @@ def _shared_backward(
 def _shared_cross_entropy(
     form: Form, whole: Formula, target: Tensor, options: dict[str, Any]
 ) -> CrossEntropyStats:
-    own = {name: options[name] for name in _NEUTRAL if options.get(name) is not None}
-    own = {name: each for name, each in own.items() if isinstance(each, Tensor) or each != 0}
+    own = {name: options.get(name) for name in ("weight", "label_smoothing", "z_loss")}
+    own = {name: each for name, each in own.items() if isinstance(each, Tensor) or each}
     with torch.no_grad():
         keywords = own | {"ignore_index": options["ignore_index"], "reduction": "none"}
         *values, argmax = form.formula(whole).head_loss(target, return_stats=True, **keywords)

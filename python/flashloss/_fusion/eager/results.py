@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..rules.endings import CrossEntropy, Distillation, Ending, LogProbs, Picks, Reduction
+from ..rules.formula import NO_IGNORE_INDEX
 from ..rules.steps import with_copy
 from . import passes
 from .form import Form
@@ -88,7 +89,7 @@ def _picks(index: Tensor, call: HeadCall, form: Form, dtype: torch.dtype) -> Ten
     if kind not in ("logits", "log_softmax", "softmax"):
         return None
     if index.shape[-1] == 1:
-        options = {"ignore_index": passes.NOTHING_IGNORED, "reduction": "none"}
+        options = {"ignore_index": NO_IGNORE_INDEX, "reduction": "none"}
         result = passes.cross_entropy(call, form, index.squeeze(-1), options, kind == "logits")
         values = (result.logprob if kind == "logits" else -result).unsqueeze(-1)
     else:  # Where stock raises for a negative index, we must not take it for "none".
@@ -166,6 +167,6 @@ def _sums_of_rows(call: HeadCall, form: Form, classes: int) -> Tensor | None:
         return sums if kind == "logits" else sums - classes * passes.statistic(call, form, "lse")
     # With all of its target smoothed away, a cross entropy is the mean of the log-probabilities.
     target = formula.input.new_zeros(formula.input.shape[:-1], dtype=torch.int64)
-    options = {"ignore_index": passes.NOTHING_IGNORED, "reduction": "none", "label_smoothing": 1.0}
+    options = {"ignore_index": NO_IGNORE_INDEX, "reduction": "none", "label_smoothing": 1.0}
     stats = passes.cross_entropy(call, form, target, options, wants_stats=True)
     return classes * (stats.lse - stats.loss if kind == "logits" else -stats.loss)

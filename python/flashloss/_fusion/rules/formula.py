@@ -32,6 +32,9 @@ from .steps import (
     lay_out,
 )
 
+NO_IGNORE_INDEX = -(2**31)
+"""With this `ignore_index` every token counts."""
+
 
 class Folded(NamedTuple):
     """What the steps so far add up to. It holds no tensor, so a graph's plan can use it too.
