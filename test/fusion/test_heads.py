@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import flashloss
+from flashloss._fusion.rules.formula import Formula
 from logit_programs import CLASSES, FOLDED, HIDDEN, assert_fused, ce, compare, fused_copy, make_head
 
 pytestmark = pytest.mark.filterwarnings("ignore:fuse_head")
@@ -28,6 +30,40 @@ def with_lora(head, **options):
 def test_lora(name, dtype, autocast, device):
     head = with_lora(make_head(device), lora_bias=True)
     assert_fused(compare(FOLDED[name], head, dtype, autocast))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_pieces_of_lora_join_the_weights_once(mode):
+    head, labels = fused_copy(with_lora(make_head("cpu"))), torch.randint(CLASSES, (4, 8))
+    logits = head(torch.randn(4, 8, HIDDEN))
+    with (
+        mode(),
+        mock.patch.object(Formula, "plus", autospec=True, side_effect=Formula.plus) as plus,
+    ):
+        for row, own in zip(logits, labels, strict=True):
+            ce(row, own)
+    assert plus.call_count == 1
+
+
+@pytest.mark.parametrize("shares_backward", [False, True])
+def test_pieces_of_lora_between_modes_and_backwards(shares_backward, device):
+    def program(head):
+        rows, found = head(hidden).unbind(), []
+        trained = [each for each in head.parameters() if each.requires_grad]
+        with torch.no_grad():
+            found.append(ce(rows[0], labels[0]))
+        for first in (0, 2):
+            loss = ce(rows[first], labels[first]) + ce(rows[first + 1], labels[first + 1])
+            found += torch.autograd.grad(loss, trained, retain_graph=first == 0)
+        for parameter in head.parameters():
+            parameter.data.zero_()
+        return found, ce(rows[1], labels[0])
+
+    stock = with_lora(make_head(device))
+    hidden = torch.randn(4, 8, HIDDEN, device=device)
+    labels = torch.randint(CLASSES, (4, 8), device=device)
+    with flashloss.configure(skip_ignored_tokens=shares_backward):
+        torch.testing.assert_close(program(fused_copy(stock)), program(stock))
 
 
 def test_lora_in_one_graph():

@@ -36,6 +36,8 @@ class Head:
         self.statistics_passes = 0
         self.shared_backwards: list[Any] = []
         self.children: list[Head] = []
+        self.joined: dict[bool, Formula] = {}
+        """A sum of heads that pieces share, by whether gradients are on."""
 
     def after(self, *more: Any) -> "Head":
         """Pieces that each take the same step meet in one head. Tensors are never the same."""
@@ -51,7 +53,7 @@ class Head:
     def forget_graphs(self) -> None:
         """A backward has freed them."""
         self.statistics = [each.detached() for each in self.statistics]
-        self.statistics_passes, self.shared_backwards = 0, []
+        self.statistics_passes, self.shared_backwards, self.joined = 0, [], {}
         for child in self.children:
             child.forget_graphs()
 
@@ -115,10 +117,18 @@ class Form(NamedTuple):
 
     def whole(self) -> Formula:
         """The logits of all the head's tokens."""
+        if torch.is_grad_enabled() in self.head.joined:
+            return self.head.joined[torch.is_grad_enabled()]
         formula: Any = Formula(self.operands.folded, *self.operands.get())
+        is_copy = False
         for step in self.head.steps:
-            is_sum = isinstance(step, SecondHead)
-            formula = formula.plus(step.operand.formula()) if is_sum else formula.then(step)
+            if isinstance(step, SecondHead):
+                formula, is_copy = formula.plus(step.operand.formula()), True
+            else:
+                formula = formula.then(step)
+        # Only a copy of the weight is slow to make, and safe to keep while the parameter changes.
+        if is_copy and self.is_piece and not torch.compiler.is_compiling():
+            self.head.joined[torch.is_grad_enabled()] = formula
         return formula
 
     def formula(self, whole: Formula | None = None) -> Formula:
