@@ -11,6 +11,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import flashloss
+from flashloss._fusion.eager import head_forward, reasons
 from flashloss._fusion.rules.formula import Formula
 from logit_programs import CLASSES, FOLDED, HIDDEN, assert_fused, ce, compare, fused_copy, make_head
 
@@ -133,6 +134,30 @@ def test_device_map_hook(fuse_first, offload, device):
     torch.testing.assert_close(ours, theirs)
     assert_fused(flashloss.stats()["fuse_head"])
     assert type(flashloss.unfuse_head(head)(hidden)) is torch.Tensor
+
+
+@pytest.mark.parametrize(
+    "hidden, rows, is_trained, stops",
+    [
+        (2056, 4, True, True),
+        (2056, 3, True, False),
+        (2056, 4, False, False),
+        (2048, 4, True, False),
+    ],
+)
+def test_switch_leaves_a_loop_over_a_wide_head_to_stock(hidden, rows, is_trained, stops):
+    head = flashloss.fuse_head(nn.Linear(hidden, 8).requires_grad_(is_trained))
+    head.forward.history.is_automatic = True
+    states, labels = torch.randn(4, 520, hidden, requires_grad=True), torch.randint(8, (520,))
+    flashloss.reset_stats()
+    with mock.patch.object(head_forward, "FEWEST_AUTOMATIC_LOGITS", 0):
+        for _ in range(2):
+            sum(ce(row, labels) for row in head(states).unbind()[:rows]).backward()
+    fallbacks = {reasons.WIDE_PIECES.cause: 1} if stops else {}
+    assert flashloss.stats()["fuse_head"] == {
+        "fused": rows * (1 if stops else 2),
+        "fallbacks": fallbacks,
+    }
 
 
 def test_copies_are_fused_and_use_their_own_weight():

@@ -96,6 +96,9 @@ class HeadCall:
     def note_statistic(self) -> None:
         """A compiled graph cannot adapt."""
 
+    def note_piece(self, form: Any, logits: torch.Tensor) -> None:
+        """The head is about to give a loss or log-probabilities for a piece of its tokens."""
+
     def shares_backward(self) -> bool:
         """Whether pieces of the tokens can have one backward, which takes waits for the device."""
         return False

@@ -4,13 +4,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from ..._runtime.settings import read_setting
 from ..._torch.eager import hooks_saved_tensors
-from .form import Operands
+from .form import Form, Operands
 from .head_call import HeadCall, HeadHistory, may_wait_for
 from .lazy_tensor import Tape
 from .passes import trains_weight
-from .reasons import KEPT_IN_PART, READ_BY_A_KERNEL, Reason
+from .reasons import KEPT_IN_PART, READ_BY_A_KERNEL, WIDE_PIECES, Reason
 
 # With longer hidden states, a fourth GEMM takes more time than stock's passes over the logits.
 _LONGEST_RECOMPUTED_BYTES = 2048
@@ -23,6 +25,7 @@ class LazyCall(HeadCall, Tape):
         self.may_watch_weight = may_watch_weight
         # A checkpoint's recomputation must do just what its forward did.
         self.expects_statistics = history.note_call(self.grad_mode) and not hooks_saved_tensors()
+        self.tokens_in_pieces = 0
         self.operands: list[Operands] = []
         self.logits: list[weakref.ref[Any]] = []
         self.watchers: list[Callable[..., Any] | None] = []
@@ -55,6 +58,16 @@ class LazyCall(HeadCall, Tape):
 
     def note_statistic(self) -> None:
         self.history.note_statistic()
+
+    def note_piece(self, form: Form, logits: Tensor) -> None:
+        """Four GEMMs on over three quarters of the tokens are more than stock's three on all."""
+        hidden = form.operands.hidden
+        # In a loop, stock's passes move about 8 times the logits, in the dtype of the loss.
+        is_long = hidden.shape[-1] * hidden.itemsize > _LONGEST_RECOMPUTED_BYTES * logits.itemsize
+        if self.history.is_automatic and is_long and trains_weight(form.whole()):
+            self.tokens_in_pieces += logits.numel() // logits.shape[form.folded.class_dim]
+            if 4 * self.tokens_in_pieces > 3 * hidden.shape[:-1].numel():
+                self.history.lasting_obstacles[self.grad_mode] = WIDE_PIECES
 
     def shares_backward(self) -> bool:
         return may_wait_for(self.operands[0].hidden.device)

@@ -36,6 +36,10 @@ READ_AT_EVERY_STEP = Reason(
     "the program keeps reading the logits, so the head has stopped deferring them",
     "Use only the forms that docs/fused-heads.md lists.",
 )
+WIDE_PIECES = Reason(
+    "the program takes a loss of each piece, which on so wide a head is slower than stock",
+    "Take one loss of all tokens, or call flashloss.fuse_head to save the memory all the same.",
+)
 SMALL = Reason(
     "the batch has too few tokens to gain by it",
     "Nothing needs to change; flashloss.fuse_head fuses any size.",

@@ -23,6 +23,8 @@ def result_of(ending: Ending, call: HeadCall, form: Form, logits: Tensor, teache
         return _reduction(ending, call, form, logits)
     if form.is_piece and torch.compiler.is_compiling() and passes.trains_weight(form.whole()):
         return None  # A graph would hold a gradient of the weight for each piece.
+    if form.is_piece:
+        call.note_piece(form, logits)
     if isinstance(ending, Picks):
         classes = ending.classes % logits.shape[-1] if ending.wraps else ending.classes
         return _picks(classes.to(_device_of(form)), call, form, logits.dtype)
