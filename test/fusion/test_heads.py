@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import flashloss
+from flashloss._fusion.eager import head_forward, reasons
+from flashloss._fusion.rules.formula import Formula
 from logit_programs import CLASSES, FOLDED, HIDDEN, assert_fused, ce, compare, fused_copy, make_head
 
 pytestmark = pytest.mark.filterwarnings("ignore:fuse_head")
@@ -28,6 +31,40 @@ def with_lora(head, **options):
 def test_lora(name, dtype, autocast, device):
     head = with_lora(make_head(device), lora_bias=True)
     assert_fused(compare(FOLDED[name], head, dtype, autocast))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_pieces_of_lora_join_the_weights_once(mode):
+    head, labels = fused_copy(with_lora(make_head("cpu"))), torch.randint(CLASSES, (4, 8))
+    logits = head(torch.randn(4, 8, HIDDEN))
+    with (
+        mode(),
+        mock.patch.object(Formula, "plus", autospec=True, side_effect=Formula.plus) as plus,
+    ):
+        for row, own in zip(logits, labels, strict=True):
+            ce(row, own)
+    assert plus.call_count == 1
+
+
+@pytest.mark.parametrize("shares_backward", [False, True])
+def test_pieces_of_lora_between_modes_and_backwards(shares_backward, device):
+    def program(head):
+        rows, found = head(hidden).unbind(), []
+        trained = [each for each in head.parameters() if each.requires_grad]
+        with torch.no_grad():
+            found.append(ce(rows[0], labels[0]))
+        for first in (0, 2):
+            loss = ce(rows[first], labels[first]) + ce(rows[first + 1], labels[first + 1])
+            found += torch.autograd.grad(loss, trained, retain_graph=first == 0)
+        for parameter in head.parameters():
+            parameter.data.zero_()
+        return found, ce(rows[1], labels[0])
+
+    stock = with_lora(make_head(device))
+    hidden = torch.randn(4, 8, HIDDEN, device=device)
+    labels = torch.randint(CLASSES, (4, 8), device=device)
+    with flashloss.configure(skip_ignored_tokens=shares_backward):
+        torch.testing.assert_close(program(fused_copy(stock)), program(stock))
 
 
 def test_lora_in_one_graph():
@@ -97,6 +134,30 @@ def test_device_map_hook(fuse_first, offload, device):
     torch.testing.assert_close(ours, theirs)
     assert_fused(flashloss.stats()["fuse_head"])
     assert type(flashloss.unfuse_head(head)(hidden)) is torch.Tensor
+
+
+@pytest.mark.parametrize(
+    "hidden, rows, is_trained, stops",
+    [
+        (2056, 4, True, True),
+        (2056, 3, True, False),
+        (2056, 4, False, False),
+        (2048, 4, True, False),
+    ],
+)
+def test_switch_leaves_a_loop_over_a_wide_head_to_stock(hidden, rows, is_trained, stops):
+    head = flashloss.fuse_head(nn.Linear(hidden, 8).requires_grad_(is_trained))
+    head.forward.history.is_automatic = True
+    states, labels = torch.randn(4, 520, hidden, requires_grad=True), torch.randint(8, (520,))
+    flashloss.reset_stats()
+    with mock.patch.object(head_forward, "FEWEST_AUTOMATIC_LOGITS", 0):
+        for _ in range(2):
+            sum(ce(row, labels) for row in head(states).unbind()[:rows]).backward()
+    fallbacks = {reasons.WIDE_PIECES.cause: 1} if stops else {}
+    assert flashloss.stats()["fuse_head"] == {
+        "fused": rows * (1 if stops else 2),
+        "fallbacks": fallbacks,
+    }
 
 
 def test_copies_are_fused_and_use_their_own_weight():

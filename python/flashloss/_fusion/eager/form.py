@@ -20,11 +20,11 @@ class Operands:
         self.hidden = hidden.to(dtype, copy=True)
         self.bias = None if bias is None else bias.to(dtype, copy=True)
         self.grad_mode = torch.is_grad_enabled()
+        self.folded = Folded(dtype, has_bias=bias is not None)
 
-    def formula(self) -> Formula:
+    def get(self) -> tuple[Tensor, Tensor, Tensor | None]:
         weight = self.held_weight.get()
-        start = Folded(self.hidden.dtype, has_bias=self.bias is not None)
-        return Formula(start, self.hidden, weight if self.grad_mode else weight.detach(), self.bias)
+        return self.hidden, weight if self.grad_mode else weight.detach(), self.bias
 
 
 class Head:
@@ -36,6 +36,8 @@ class Head:
         self.statistics_passes = 0
         self.shared_backwards: list[Any] = []
         self.children: list[Head] = []
+        self.joined: dict[bool, Formula] = {}
+        """A sum of heads that pieces share, by whether gradients are on."""
 
     def after(self, *more: Any) -> "Head":
         """Pieces that each take the same step meet in one head. Tensors are never the same."""
@@ -51,7 +53,7 @@ class Head:
     def forget_graphs(self) -> None:
         """A backward has freed them."""
         self.statistics = [each.detached() for each in self.statistics]
-        self.statistics_passes, self.shared_backwards = 0, []
+        self.statistics_passes, self.shared_backwards, self.joined = 0, [], {}
         for child in self.children:
             child.forget_graphs()
 
@@ -74,7 +76,7 @@ class Form(NamedTuple):
 
     @staticmethod
     def of(operands: Operands) -> "Form":
-        return Form(operands, Head(()), operands.formula().folded)
+        return Form(operands, Head(()), operands.folded)
 
     def but(self, **changes: Any) -> "Form":
         return Form(**(self._asdict() | changes))
@@ -83,7 +85,7 @@ class Form(NamedTuple):
         folded = self.folded.then(step)
         if folded is None:
             return None
-        form = self.but(folded=folded)
+        form = self if folded is self.folded else self.but(folded=folded)
         if isinstance(step, Slice) and not is_whole(step.classes):
             form, step = form._with(Slice((), step.classes)), Slice(step.tokens, ALL)
         if isinstance(step, TokenScale):
@@ -115,15 +117,23 @@ class Form(NamedTuple):
 
     def whole(self) -> Formula:
         """The logits of all the head's tokens."""
-        formula: Any = self.operands.formula()
+        if torch.is_grad_enabled() in self.head.joined:
+            return self.head.joined[torch.is_grad_enabled()]
+        formula: Any = Formula(self.operands.folded, *self.operands.get())
+        is_copy = False
         for step in self.head.steps:
-            is_sum = isinstance(step, SecondHead)
-            formula = formula.plus(step.operand.formula()) if is_sum else formula.then(step)
+            if isinstance(step, SecondHead):
+                formula, is_copy = formula.plus(step.operand.formula()), True
+            else:
+                formula = formula.then(step)
+        # Only a copy of the weight is slow to make, and safe to keep while the parameter changes.
+        if is_copy and self.is_piece and not torch.compiler.is_compiling():
+            self.head.joined[torch.is_grad_enabled()] = formula
         return formula
 
     def formula(self, whole: Formula | None = None) -> Formula:
         whole = self.whole() if whole is None else whole
-        return whole._replace(folded=self.folded, input=lay_out(whole.input, *self.layout))
+        return Formula(self.folded, lay_out(whole.input, *self.layout), *whole[2:])
 
 
 def rows_of(layout: tuple[Any, ...], hidden: Tensor) -> Tensor:

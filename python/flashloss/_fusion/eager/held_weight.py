@@ -22,6 +22,7 @@ from ..._torch.eager import (
     version_of,
     without_dispatch_modes,
     without_subclass_functions,
+    without_transforms,
 )
 
 _PROPERTIES = """shape ndim dtype device layout requires_grad retains_grad is_leaf grad_fn
@@ -83,7 +84,7 @@ def _end_watch(parameter: Tensor) -> None:
 
 
 def secure_all() -> None:
-    for held in list(_watched.values()):
+    for held in list(_watched.values()) if _watched else ():
         held.secure()
 
 
@@ -102,6 +103,8 @@ class HeldWeight:
         self.is_own = weight.dtype != dtype or not may_watch
         if self.is_own:
             self._tensor = weight.to(dtype, copy=True)
+        elif torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+            self._tensor = weight[...]
         else:
             with torch.inference_mode(False), torch.enable_grad():
                 self._tensor = weight[...]
@@ -141,11 +144,12 @@ class HeldWeight:
             for call in readers:
                 call.play()
             return
-        with without_dispatch_modes(), torch.inference_mode(False), torch.enable_grad():
-            alias, self._tensor = self._tensor, self._tensor.clone()
+        with without_dispatch_modes(), without_transforms():
+            with torch.inference_mode(False), torch.enable_grad():
+                alias, self._tensor = self._tensor, self._tensor.clone()
+            if self.awaited_by:  # They have saved the alias.
+                alias.data = self._tensor.data
         self._version, self.is_own = 0, True
-        if self.awaited_by:  # They have saved the alias.
-            alias.data = self._tensor.data
 
     def _unwatch(self) -> None:
         if self.parameter is not None:

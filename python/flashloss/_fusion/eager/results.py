@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..rules.endings import CrossEntropy, Distillation, Ending, LogProbs, Picks, Reduction
+from ..rules.formula import NO_IGNORE_INDEX
 from ..rules.steps import with_copy
 from . import passes
 from .form import Form
@@ -22,6 +23,8 @@ def result_of(ending: Ending, call: HeadCall, form: Form, logits: Tensor, teache
         return _reduction(ending, call, form, logits)
     if form.is_piece and torch.compiler.is_compiling() and passes.trains_weight(form.whole()):
         return None  # A graph would hold a gradient of the weight for each piece.
+    if form.is_piece:
+        call.note_piece(form, logits)
     if isinstance(ending, Picks):
         classes = ending.classes % logits.shape[-1] if ending.wraps else ending.classes
         return _picks(classes.to(_device_of(form)), call, form, logits.dtype)
@@ -49,11 +52,15 @@ def _device_of(form: Form) -> torch.device:
     return form.operands.hidden.device
 
 
-def _beside(form: Form, options: dict[str, Any]) -> dict[str, Any]:
-    def move(value: Any) -> Any:
-        return value.to(_device_of(form)) if isinstance(value, Tensor) and value.is_cuda else value
+def moved_to(device: torch.device, tensor: Tensor) -> Tensor:
+    return tensor if tensor.device == device else tensor.to(device)
 
-    return {name: move(value) for name, value in options.items()}
+
+def _beside(form: Form, options: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: each.to(_device_of(form)) if isinstance(each, Tensor) and each.is_cuda else each
+        for name, each in options.items()
+    }
 
 
 def _widened(result: Any, logits: Tensor) -> Any:
@@ -66,7 +73,7 @@ def _widened(result: Any, logits: Tensor) -> Any:
 
 
 def _cross_entropy(ending: CrossEntropy, call: HeadCall, form: Form, logits: Tensor) -> Any:
-    options, target = _beside(form, ending.options), ending.target.to(_device_of(form))
+    options, target = _beside(form, ending.options), moved_to(_device_of(form), ending.target)
     returns_stats = options.pop("return_stats", False)
     result = passes.cross_entropy(call, form, target, options, returns_stats or call.wants_metrics)
     if call.wants_metrics:
@@ -75,8 +82,8 @@ def _cross_entropy(ending: CrossEntropy, call: HeadCall, form: Form, logits: Ten
         result = result if returns_stats else result.loss
     if not ending.is_stock:
         return tuple(_widened(result, logits)) if returns_stats else _widened(result, logits)
-    is_widened = torch.is_autocast_enabled(logits.device.type) and logits.dtype.itemsize == 2
-    return result if is_widened else result.to(logits.dtype)
+    is_widened = logits.dtype.itemsize == 2 and torch.is_autocast_enabled(logits.device.type)
+    return result if is_widened or result.dtype == logits.dtype else result.to(logits.dtype)
 
 
 def _picks(index: Tensor, call: HeadCall, form: Form, dtype: torch.dtype) -> Tensor | None:
@@ -84,7 +91,7 @@ def _picks(index: Tensor, call: HeadCall, form: Form, dtype: torch.dtype) -> Ten
     if kind not in ("logits", "log_softmax", "softmax"):
         return None
     if index.shape[-1] == 1:
-        options = {"ignore_index": passes.NOTHING_IGNORED, "reduction": "none"}
+        options = {"ignore_index": NO_IGNORE_INDEX, "reduction": "none"}
         result = passes.cross_entropy(call, form, index.squeeze(-1), options, kind == "logits")
         values = (result.logprob if kind == "logits" else -result).unsqueeze(-1)
     else:  # Where stock raises for a negative index, we must not take it for "none".
@@ -162,6 +169,6 @@ def _sums_of_rows(call: HeadCall, form: Form, classes: int) -> Tensor | None:
         return sums if kind == "logits" else sums - classes * passes.statistic(call, form, "lse")
     # With all of its target smoothed away, a cross entropy is the mean of the log-probabilities.
     target = formula.input.new_zeros(formula.input.shape[:-1], dtype=torch.int64)
-    options = {"ignore_index": passes.NOTHING_IGNORED, "reduction": "none", "label_smoothing": 1.0}
+    options = {"ignore_index": NO_IGNORE_INDEX, "reduction": "none", "label_smoothing": 1.0}
     stats = passes.cross_entropy(call, form, target, options, wants_stats=True)
     return classes * (stats.lse - stats.loss if kind == "logits" else -stats.loss)
