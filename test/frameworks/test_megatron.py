@@ -122,19 +122,35 @@ def what_stays_with_megatron(device):
         def _scale_logits(self, logits):
             return 2 * (logits / 2).tanh()
 
+    class Padded(GPTModel):
+        def _scale_logits(self, logits):
+            return logits.index_fill(-1, torch.arange(logits.shape[-1], device=device)[40:], -9.0)
+
+    class Learned(GPTModel):
+        def _scale_logits(self, logits):
+            return logits * self.decoder.final_layernorm.weight[0]
+
     class Squared(GPTModel):
         def compute_language_model_loss(self, labels, logits):
             return super().compute_language_model_loss(labels, logits).square()
 
     hooked = gpt(device)
     hooked.output_layer.register_forward_hook(lambda layer, input, output: (output[0] * 2, None))
+    scaling, warned = "the model scales its logits in a way of its own", set()
     for model, reason in [
-        (gpt(device, kind=Capped), "scale_logits is not a multiplication"),
+        (gpt(device, kind=Capped), scaling),
+        (gpt(device, kind=Padded), scaling),
+        (gpt(device, kind=Learned), scaling),
         (gpt(device, kind=Squared), "the model has a loss of its own"),
         (hooked, "a hook waits for the head's output or its gradient"),
     ]:
-        with pytest.warns(UserWarning, match=reason):
+        with (
+            contextlib.nullcontext()
+            if reason in warned
+            else pytest.warns(UserWarning, match=reason)
+        ):
             compare(model, device, reason)
+        warned.add(reason)
     with pytest.raises(ValueError, match="needs labels"):
         hooked(**batch(device) | {"labels": None}, output_processor=output_processor)
 

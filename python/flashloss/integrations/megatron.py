@@ -39,10 +39,8 @@ def output_processor(
             "To get the logits, call the model without it"
         )
     weight = output_layer.weight if output_weight is None else output_weight
-    scale = _factor_of(scale_logits)
-    reason = _obstacle(output_layer, weight, compute_language_model_loss, config)
-    if reason or scale is None:
-        reason = reason or "scale_logits is not a multiplication"
+    reason = _loss_obstacle(compute_language_model_loss, scale_logits)
+    if reason := reason or _head_obstacle(output_layer, weight, config):
         count_fallback("megatron", reason, f"output_processor computes the logits: {reason}")
         logits, _ = output_layer(
             hidden_states, weight=output_weight, runtime_gather_output=runtime_gather_output
@@ -54,26 +52,27 @@ def output_processor(
         # Otherwise DDP drops our gradient once another use of the head, such as multi-token
         # prediction, has added its own straight to main_grad.
         weight.zero_out_wgrad = True  # type: ignore[union-attr]
+    scale = config.mup_output_mult if config.use_mup else 1.0
     # DDP waits for the weight's all-gather in a hook before the layer's forward.
     with forward_replaced(output_layer, partial(_losses, output_layer, weight, labels.T, scale)):
         return output_layer(hidden_states).T.contiguous()
 
 
-def _factor_of(scale_logits: Callable[[Tensor], Tensor]) -> float | None:
-    """It multiplies for muP, but a model of the user's own may cap the logits there."""
-    probe = torch.tensor([1.0, 64.0, -4096.0], dtype=torch.float64, device="cpu")
-    factors = set((scale_logits(probe.clone()) / probe).tolist())
-    return factors.pop() if len(factors) == 1 else None
-
-
-def _obstacle(layer: Any, weight: Tensor, loss: Any, config: Any) -> str | None:
+def _loss_obstacle(loss: Any, scale_logits: Any) -> str | None:
     from megatron.core.models.common.language_module.language_module import LanguageModule
+
+    if getattr(scale_logits, "__func__", None) is not LanguageModule._scale_logits:
+        return "the model scales its logits in a way of its own"
+    if getattr(loss, "__func__", None) is not LanguageModule.compute_language_model_loss:
+        return "the model has a loss of its own"
+    return None
+
+
+def _head_obstacle(layer: Any, weight: Tensor, config: Any) -> str | None:
     from megatron.core.tensor_parallel import ColumnParallelLinear
 
     if type(layer) is not ColumnParallelLinear or "forward" in vars(layer):
         return f"the head is a {type(layer).__name__} with a forward of its own"
-    if getattr(loss, "__func__", None) is not LanguageModule.compute_language_model_loss:
-        return "the model has a loss of its own"
     if config.defer_embedding_wgrad_compute:
         return "defer_embedding_wgrad_compute needs the logits' gradient"
     is_whole = weight.shape == (layer.output_size_per_partition, layer.input_size)
