@@ -20,6 +20,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.ops.loss.backends import select_cross_entropy
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
@@ -84,6 +85,16 @@ def layouts(device):
             compare(gpt(device, tied, sequence_parallel=split, **scaling), device)
 
 
+def megatrons_other_cross_entropies_are_served(device):
+    for choice in [(True, "native"), (True, "te")]:
+        model, inputs = gpt(device), batch(device)
+        expected = {"losses": model(**inputs)}
+        model.vocab_parallel_cross_entropy = select_cross_entropy(*choice)
+        flashloss.reset_stats()
+        assert_same_step({"losses": model(**inputs, output_processor=output_processor)}, expected)
+        assert flashloss.stats()["megatron"] == {"fused": 1, "fallbacks": {}}
+
+
 def negative_labels_count_for_nothing(device):
     model, inputs = gpt(device), batch(device)
     is_kept = torch.rand(BATCH, LENGTH, device=device) < 0.5
@@ -134,7 +145,11 @@ def what_stays_with_megatron(device):
         def compute_language_model_loss(self, labels, logits):
             return super().compute_language_model_loss(labels, logits).square()
 
-    hooked = gpt(device)
+    def with_smoothing(logits, labels, group):
+        return tensor_parallel.vocab_parallel_cross_entropy(logits, labels, 0.1, group)
+
+    smoothed, hooked = gpt(device), gpt(device)
+    smoothed.vocab_parallel_cross_entropy = with_smoothing
     hooked.output_layer.register_forward_hook(lambda layer, input, output: (output[0] * 2, None))
     scaling, warned = "the model scales its logits in a way of its own", set()
     for model, reason in [
@@ -142,6 +157,7 @@ def what_stays_with_megatron(device):
         (gpt(device, kind=Padded), scaling),
         (gpt(device, kind=Learned), scaling),
         (gpt(device, kind=Squared), "the model has a loss of its own"),
+        (smoothed, "the model has a cross entropy of its own"),
         (hooked, "a hook waits for the head's output or its gradient"),
     ]:
         with (
@@ -164,6 +180,7 @@ def run_checks(device):
         tensor_parallel.model_parallel_cuda_manual_seed(0)
     for check in (
         layouts,
+        megatrons_other_cross_entropies_are_served,
         negative_labels_count_for_nothing,
         main_gradients_under_ddp,
         what_stays_with_megatron,

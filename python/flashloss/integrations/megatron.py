@@ -15,6 +15,14 @@ from ._loss_in_head import forward_replaced, hook_obstacle
 
 __all__ = ["output_processor"]
 
+# Those that Megatron's configuration selects. A backend may give another, with smoothing, say.
+_PLAIN_CROSS_ENTROPIES = (
+    "fused_vocab_parallel_cross_entropy",
+    "liger_cross_entropy",
+    "te_cross_entropy",
+    "unfused_cross_entropy",
+)
+
 
 def output_processor(
     *,
@@ -65,6 +73,11 @@ def _loss_obstacle(loss: Any, scale_logits: Any) -> str | None:
         return "the model scales its logits in a way of its own"
     if getattr(loss, "__func__", None) is not LanguageModule.compute_language_model_loss:
         return "the model has a loss of its own"
+    kernel = loss.__self__.vocab_parallel_cross_entropy
+    kernel = kernel.func if isinstance(kernel, partial) else kernel
+    package = getattr(kernel, "__module__", "").partition(".")[0]
+    if package != "megatron" or getattr(kernel, "__name__", None) not in _PLAIN_CROSS_ENTROPIES:
+        return "the model has a cross entropy of its own"
     return None
 
 
