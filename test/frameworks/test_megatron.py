@@ -104,6 +104,11 @@ def negative_labels_count_for_nothing(device):
     model(**inputs, output_processor=output_processor).sum().backward()
     assert_same_step(gradients_of(model), expected)
 
+    model.output_layer.forward = model.output_layer.forward
+    with pytest.warns(UserWarning, match="a forward of its own"):
+        model(**inputs, output_processor=output_processor).sum().backward()
+    assert_same_step(gradients_of(model), expected)
+
 
 def main_gradients_under_ddp(device):
     model, inputs = gpt(device, tied=True), batch(device)

@@ -53,7 +53,10 @@ def output_processor(
         logits, _ = output_layer(
             hidden_states, weight=output_weight, runtime_gather_output=runtime_gather_output
         )
-        return compute_language_model_loss(labels, scale_logits(logits))
+        losses = compute_language_model_loss(labels, scale_logits(logits))
+        # Megatron gives a negative label the log-sum-exp. A model's own loss may have any form.
+        is_per_token = getattr(losses, "shape", None) == labels.shape
+        return losses.masked_fill(labels < 0, 0) if is_per_token else losses
 
     count_fused("megatron")
     if config.gradient_accumulation_fusion:
