@@ -18,10 +18,12 @@ require_framework("megatron")
 
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.ops.loss.backends import select_cross_entropy
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import multi_token_prediction as mtp
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 CLASSES, BATCH, LENGTH = 96, 3, 8
@@ -48,6 +50,14 @@ def gpt(device, tied=False, kind=GPTModel, **options):
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = norm
     spec = TransformerBlockSubmodules([layer], norm)
     return kind(config, spec, CLASSES, LENGTH, share_embeddings_and_output_weights=tied).to(device)
+
+
+def with_mtp(config, spec, *arguments, **options):
+    layer = mtp.get_mtp_layer_spec_for_backend(spec.layer_specs[0], LocalSpecProvider())
+    layer.submodules.enorm = layer.submodules.hnorm = layer.submodules.layer_norm = norm
+    mtp.is_inference_column_parallel_linear = lambda _: False  # It needs Transformer Engine.
+    block = mtp.MultiTokenPredictionBlockSubmodules([layer])
+    return GPTModel(config, spec, *arguments, mtp_block_spec=block, **options)
 
 
 def batch(device):
@@ -83,6 +93,12 @@ def layouts(device):
     for tied, scaling, split in itertools.product([False, True], scalings, splits):
         with noting(f"{tied=} {scaling} sequence_parallel={split}"):
             compare(gpt(device, tied, sequence_parallel=split, **scaling), device)
+
+
+def multi_token_prediction(device):
+    for tied, is_early in itertools.product([False, True], repeat=2):
+        options = {"mtp_num_layers": 1, "mtp_loss_early_backward": is_early}
+        compare(gpt(device, tied, with_mtp, **options), device)
 
 
 def megatrons_other_cross_entropies_are_served(device):
@@ -156,6 +172,10 @@ def what_stays_with_megatron(device):
     smoothed, hooked = gpt(device), gpt(device)
     smoothed.vocab_parallel_cross_entropy = with_smoothing
     hooked.output_layer.register_forward_hook(lambda layer, input, output: (output[0] * 2, None))
+    invariant, under_fsdp = gpt(device), gpt(device, kind=with_mtp, mtp_num_layers=1)
+    # Built with these, the models would need Transformer Engine and Apex.
+    invariant.config.batch_invariant_mode = under_fsdp.config.gradient_accumulation_fusion = True
+    under_fsdp.output_layer.weight.__fsdp_param__ = True
     scaling, warned = "the model scales its logits in a way of its own", set()
     for model, reason in [
         (gpt(device, kind=Capped), scaling),
@@ -163,6 +183,8 @@ def what_stays_with_megatron(device):
         (gpt(device, kind=Learned), scaling),
         (gpt(device, kind=Squared), "the model has a loss of its own"),
         (smoothed, "the model has a cross entropy of its own"),
+        (invariant, "batch_invariant_mode is on"),
+        (under_fsdp, "Megatron-FSDP would drop our gradient beside that of multi-token prediction"),
         (hooked, "a hook waits for the head's output or its gradient"),
     ]:
         with (
@@ -185,6 +207,7 @@ def run_checks(device):
         tensor_parallel.model_parallel_cuda_manual_seed(0)
     for check in (
         layouts,
+        multi_token_prediction,
         megatrons_other_cross_entropies_are_served,
         negative_labels_count_for_nothing,
         main_gradients_under_ddp,

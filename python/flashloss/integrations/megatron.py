@@ -91,6 +91,12 @@ def _head_obstacle(layer: Any, weight: Tensor, config: Any) -> str | None:
         return f"the head is a {type(layer).__name__} with a forward of its own"
     if config.defer_embedding_wgrad_compute:
         return "defer_embedding_wgrad_compute needs the logits' gradient"
+    if config.batch_invariant_mode:
+        return "batch_invariant_mode is on"
+    # It keeps only what the other head has added to main_grad, and ignores zero_out_wgrad.
+    is_shared_and_fused = config.mtp_num_layers and config.gradient_accumulation_fusion
+    if is_shared_and_fused and hasattr(weight, "__fsdp_param__"):
+        return "Megatron-FSDP would drop our gradient beside that of multi-token prediction"
     is_whole = weight.shape == (layer.output_size_per_partition, layer.input_size)
     if type(weight) is not torch.nn.Parameter or not is_whole:
         return "the weight is quantised, or sharded beyond tensor parallelism"
