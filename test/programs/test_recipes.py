@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from recipes import assert_same_loss
+from recipes import RECIPES, assert_same_loss
 
 
 @pytest.fixture
@@ -45,17 +45,34 @@ def test_in_batch_negatives(normal):
     assert_same_loss("in_batch_negatives", formula, [*normal(3, 12, 16)])
 
 
-@pytest.mark.parametrize("noise", [10.0, 0.9], ids=["untrained", "trained"])
-def test_arcface(noise, normal, device):
-    def formula(faces, centres, person):
-        cosines = F.cosine_similarity(faces[:, None], centres, dim=-1)
-        angles = cosines.acos() + 0.5 * F.one_hot(person, len(centres))
-        return F.cross_entropy(64 * angles.cos(), person)
+def plain_arcface(faces, centres, person):
+    cosines = F.cosine_similarity(faces[:, None], centres, dim=-1)
+    angles = cosines.acos() + 0.5 * F.one_hot(person, len(centres))
+    return F.cross_entropy(64 * angles.cos(), person)
 
-    centres, person = normal(200, 64), torch.randint(200, (32,), device=device)
-    assert_same_loss(
-        "arcface", formula, [centres[person] + noise * normal(32, 64), centres], person
-    )
+
+@pytest.mark.parametrize("people", [200, 3])
+@pytest.mark.parametrize("noise", [10.0, 0.9], ids=["untrained", "trained"])
+def test_arcface(noise, people, normal, device):
+    centres, person = normal(people, 64), torch.randint(people, (32,), device=device)
+    noise *= 1 if people == 200 else 3  # or so few would leave no loss
+    faces = centres[person] + noise * normal(32, 64)
+    assert_same_loss("arcface", plain_arcface, [faces, centres], person)
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float16, 5e-3), (torch.bfloat16, 4e-2)])
+def test_arcface_of_easy_and_hard_faces_in_16_bits(dtype, tolerance, normal, device):
+    centres, person = normal(500, 128), torch.randint(500, (64,), device=device)
+    noise = torch.tensor([0.01, 1.0, 1.5, 10.0], device=device).repeat(16)[:, None]
+    learned = (centres[person] + noise * normal(64, 128)).to(dtype), centres.to(dtype)
+
+    def gradients(function, dtype):
+        leaves = [each.to(dtype).detach().requires_grad_() for each in learned]
+        return torch.autograd.grad(function(*leaves, person), leaves)
+
+    expected = gradients(plain_arcface, torch.float64)
+    for ours, exact in zip(gradients(RECIPES["arcface"], dtype), expected, strict=True):
+        assert (ours - exact).norm() <= tolerance * exact.norm()
 
 
 def test_dino(normal):
