@@ -86,6 +86,27 @@ def test_gkd_loss(beta, options, device):
     compare(gkd_loss, student, teacher, counters=SERVED, **options)
 
 
+@pytest.mark.parametrize("options", [{}, {"num_items_in_batch": 20}], ids="-".join)
+def test_gkd_loss_of_two_fused_heads(options, device):
+    heads = torch.nn.Linear(8, 50, device=device), torch.nn.Linear(8, 50, device=device)
+    heads[1].requires_grad_(False)
+    hidden, labels = torch.randn(3, 6, 8, device=device), torch.randint(50, (3, 5), device=device)
+    labels[0, :3] = -100
+
+    def step():
+        loss = gkd_loss(*(head(hidden)[:, :-1] for head in heads), labels, **options)
+        return [loss, *torch.autograd.grad(loss, [*heads[0].parameters()])]
+
+    expected = step()
+    flashloss.reset_stats()
+    switch.enable()
+    for head in heads:
+        flashloss.fuse_head(head)
+    assert_agree(step(), expected, torch.float32)
+    assert flashloss.stats()["trl"] == SERVED
+    assert flashloss.stats()["fuse_head"]["fallbacks"] == {}
+
+
 def test_gkd_batch_without_a_label_gives_zero(device):
     student, teacher, labels = gkd_arguments(device)
     compare(gkd_loss, student, teacher, torch.full_like(labels, -100), counters=SERVED)

@@ -12,7 +12,7 @@ from .._runtime.devices import device_obstacle
 
 def obstacle_in(tensors: list[Tensor | None], scaling: list[float | None]) -> str | None:
     operands = [each for each in tensors if each is not None]
-    if any(type(operand.detach()) not in (Tensor, DeferredLogits) for operand in operands):
+    if not all(isinstance(x, DeferredLogits) or type(x.detach()) is Tensor for x in operands):
         return "tensor subclass"
     if any(hasattr(operand, "ds_id") and operand.numel() == 0 for operand in operands):
         return "DeepSpeed ZeRO-3 has not gathered the head"
