@@ -115,6 +115,25 @@ def log_probs_of_random_problems(device):
             assert_all_close(result, expected)
 
 
+def several_log_probs_beside_masked_classes(device):
+    span, classes = my_span([6] * dist.get_world_size()), 6 * dist.get_world_size()
+    input, linear_weight, _ = head((7,), classes, torch.float32, device)
+    bias = linear_weight[:, 0].clone()
+    bias[4:] = -torch.inf
+
+    def step(function, rows, count, softcap):
+        leaves = [input.detach(), *(torch.tensor(x, device=device) for x in (0.5, 0.75))]
+        hidden, scale, temperature = (leaf.requires_grad_() for leaf in leaves)
+        options = {"logit_scale": scale, "temperature": temperature, "softcap": softcap}
+        index = torch.arange(count, device=device).expand(7, -1)
+        result = function(hidden, linear_weight[rows], index, linear_bias=bias[rows], **options)
+        return result, *torch.autograd.grad(result.sum(), leaves)
+
+    for options in [(3, None), (3, 4.0), (0, None)]:
+        got = step(sharded_log_probs, slice(span[0], sum(span)), *options)
+        torch.testing.assert_close(got, step(flashloss.linear_log_probs, slice(None), *options))
+
+
 def the_caller_may_sum_the_inputs_gradient(device):
     input, linear_weight, target = head(9, 5 * dist.get_world_size(), torch.float64, device)
     shard = rows_of(linear_weight, (5 * dist.get_rank(), 5))
@@ -365,6 +384,7 @@ def compiled(device):
 CHECKS = (
     random_problems,
     log_probs_of_random_problems,
+    several_log_probs_beside_masked_classes,
     the_caller_may_sum_the_inputs_gradient,
     other_shapes,
     default_layouts,

@@ -26,7 +26,8 @@ def several_picks(
     """`options` are those of `linear_log_probs`."""
     for name in ("logit_scale", "temperature"):
         options[name] = _shards.shared(name, options[name], place.group)
-    tokens, index = hidden.reshape(-1, hidden.shape[-1]), picks.reshape(-1, picks.shape[-1])
+    tokens = hidden.reshape(-1, hidden.shape[-1])
+    index = picks.reshape(len(tokens), picks.shape[-1])
     with torch.no_grad():  # On no tokens, the engine only checks the arguments.
         one_row, one_bias = rows.new_empty(1, rows.shape[1]), _first(bias, len(rows))
         empty = linear_log_probs(tokens[:0], one_row, index[:0], linear_bias=one_bias, **options)
@@ -91,13 +92,24 @@ def _summarize(
             logits = F.linear(wide, slab.to(wide.dtype))
     else:
         logits = F.linear(wide.to(dtype), slab).to(wide.dtype)
-    logits = (logits if bias is None else logits + bias) * options["logit_scale"]
+    logits = _scaled(logits if bias is None else logits + bias, options["logit_scale"], bias)
     if (softcap := options["softcap"]) is not None:
         logits = softcap * (logits / softcap).tanh()
+    logits = _scaled(logits, 1 / options["temperature"], bias)
     # One more class, without probability, keeps an empty or masked slab's gradient finite.
-    logits = F.pad(logits / options["temperature"], (0, 1), value=torch.finfo(wide.dtype).min)
+    logits = F.pad(logits, (0, 1), value=torch.finfo(wide.dtype).min)
     is_here = (index >= 0) & (index < len(slab))
     top, best = logits.max(-1, keepdim=True)
     gaps = (logits - top).scatter(-1, best, 0)
     rest = gaps.scatter(-1, best, -torch.inf).exp().sum(-1, keepdim=True)
     return torch.cat([gaps.gather(-1, index * is_here), is_here, top, rest], -1).double()
+
+
+def _scaled(logits: Tensor, factor: Tensor | float, bias: Tensor | None) -> Tensor:
+    """A class that the bias masks with -inf adds nothing to a learned factor's gradient."""
+    if bias is None or not isinstance(factor, Tensor):
+        return logits * factor
+    is_masked = logits.isneginf()
+    return torch.where(
+        is_masked, logits * factor.detach(), logits.masked_fill(is_masked, 0) * factor
+    )
