@@ -138,6 +138,14 @@ def cap(model):
     model.lm_head = SoftCappedLinear.Config(output_soft_cap_temp=2.0, **options)
 
 
+def sum_in_the_head(model):
+    """The head, and not the last norm, sums the hidden states' gradient over the ranks."""
+    model.lm_head.sharding_config.in_src_shardings = {
+        "input": model.norm.sharding_config.out_src_shardings
+    }
+    model.norm.sharding_config.out_dst_shardings = None
+
+
 def run_checks(device):
     os.environ["LOCAL_RANK"] = "0"
     use_the_cpu()
@@ -152,6 +160,10 @@ def run_checks(device):
     reason = "the head is a SoftCappedLinear, and no single plain Linear"
     with pytest.warns(UserWarning, match=reason):
         compare(reason, change_model=cap, tensor_parallel_degree=2)
+    reason = "the head has a sharding of its own"
+    with pytest.warns(UserWarning, match=reason):
+        options = {"tensor_parallel_degree": 2, "enable_sequence_parallel": False}
+        compare(reason, change_model=sum_in_the_head, **options)
 
 
 def test_beside_torchtitans_loss(tmp_path, monkeypatch):

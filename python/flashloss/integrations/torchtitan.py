@@ -1,6 +1,6 @@
 """A loss for torchtitan that runs the head too: `config.loss = FusedHeadLoss.Config(...)`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from torchtitan.components.loss import IGNORE_INDEX, BaseLoss, ChunkedLossWrapper, CrossEntropyLoss
 from torchtitan.distributed.batch_invariant import is_in_batch_invariant_mode
 from torchtitan.distributed.spmd_types import current_spmd_mesh, spmd_mesh_size
+from torchtitan.models.common.decoder_sharding import lm_head_sharding_config
 from torchtitan.models.common.linear import Linear
 
 from .. import distributed
@@ -56,6 +57,8 @@ class FusedHeadLoss(ChunkedLossWrapper):
         kind = next(each for each in type(head).__mro__ if not issubclass(each, FSDPModule))
         if kind is not Linear or head.num_linears != 1:
             return f"the head is a {kind.__name__}, and no single plain Linear"
+        if not _has_usual_sharding(head):
+            return "the head has a sharding of its own"
         if not isinstance(pred, Tensor) or hasattr(pred, "placements"):
             return "the model's output is not one plain tensor"
         if spmd_types.is_type_checking() or is_in_batch_invariant_mode():
@@ -72,6 +75,14 @@ class _Summed(BaseLoss):
 
     def __init__(self, config: Config) -> None:
         self.fn = lambda loss, labels: loss
+
+
+def _has_usual_sharding(head: Any) -> bool:
+    """Another may need the collectives around the head's forward, which we replace."""
+    own, usual = head._sharding_config, lm_head_sharding_config()
+    if own is None:
+        return spmd_mesh_size("tp") == 1
+    return replace(own, state_shardings=usual.state_shardings) == usual
 
 
 def _summed_loss(head: Any, labels: Tensor, hidden: Tensor) -> Tensor:
