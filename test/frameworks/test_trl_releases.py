@@ -47,6 +47,11 @@ def test_lora_on_the_head(kind, device, tmp_path):
     compare(kind, "llama", tmp_path, device, route="fuse_head", lora=lora, **options)
 
 
+@pytest.mark.skipif(RELEASE != (1, 14), reason="the others have no such GKD, or defer no logits")
+def test_gkd_on_deferred_logits(device, tmp_path):
+    compare("GKD", "llama", tmp_path, device, route="fuse_head", lmbda=0.0)
+
+
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])
 def test_mixed_precision(kind, device, tmp_path):
     route = "fuse_head" if READS_LOGITS and (kind, RELEASE) != ("SFT", (1, 14)) else "trl"
