@@ -18,9 +18,12 @@ require_framework("megatron")
 
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.ops.loss.backends import select_cross_entropy
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import multi_token_prediction as mtp
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 CLASSES, BATCH, LENGTH = 96, 3, 8
@@ -47,6 +50,14 @@ def gpt(device, tied=False, kind=GPTModel, **options):
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = norm
     spec = TransformerBlockSubmodules([layer], norm)
     return kind(config, spec, CLASSES, LENGTH, share_embeddings_and_output_weights=tied).to(device)
+
+
+def with_mtp(config, spec, *arguments, **options):
+    layer = mtp.get_mtp_layer_spec_for_backend(spec.layer_specs[0], LocalSpecProvider())
+    layer.submodules.enorm = layer.submodules.hnorm = layer.submodules.layer_norm = norm
+    mtp.is_inference_column_parallel_linear = lambda _: False  # It needs Transformer Engine.
+    block = mtp.MultiTokenPredictionBlockSubmodules([layer])
+    return GPTModel(config, spec, *arguments, mtp_block_spec=block, **options)
 
 
 def batch(device):
@@ -84,6 +95,22 @@ def layouts(device):
             compare(gpt(device, tied, sequence_parallel=split, **scaling), device)
 
 
+def multi_token_prediction(device):
+    for tied, is_early in itertools.product([False, True], repeat=2):
+        options = {"mtp_num_layers": 1, "mtp_loss_early_backward": is_early}
+        compare(gpt(device, tied, with_mtp, **options), device)
+
+
+def megatrons_other_cross_entropies_are_served(device):
+    for choice in [(True, "native"), (True, "te")]:
+        model, inputs = gpt(device), batch(device)
+        expected = {"losses": model(**inputs)}
+        model.vocab_parallel_cross_entropy = select_cross_entropy(*choice)
+        flashloss.reset_stats()
+        assert_same_step({"losses": model(**inputs, output_processor=output_processor)}, expected)
+        assert flashloss.stats()["megatron"] == {"fused": 1, "fallbacks": {}}
+
+
 def negative_labels_count_for_nothing(device):
     model, inputs = gpt(device), batch(device)
     is_kept = torch.rand(BATCH, LENGTH, device=device) < 0.5
@@ -91,6 +118,11 @@ def negative_labels_count_for_nothing(device):
     expected = gradients_of(model)
     inputs["labels"] = inputs["labels"].masked_fill(~is_kept, -100)
     model(**inputs, output_processor=output_processor).sum().backward()
+    assert_same_step(gradients_of(model), expected)
+
+    model.output_layer.forward = model.output_layer.forward
+    with pytest.warns(UserWarning, match="a forward of its own"):
+        model(**inputs, output_processor=output_processor).sum().backward()
     assert_same_step(gradients_of(model), expected)
 
 
@@ -122,19 +154,46 @@ def what_stays_with_megatron(device):
         def _scale_logits(self, logits):
             return 2 * (logits / 2).tanh()
 
+    class Padded(GPTModel):
+        def _scale_logits(self, logits):
+            return logits.index_fill(-1, torch.arange(logits.shape[-1], device=device)[40:], -9.0)
+
+    class Learned(GPTModel):
+        def _scale_logits(self, logits):
+            return logits * self.decoder.final_layernorm.weight[0]
+
     class Squared(GPTModel):
         def compute_language_model_loss(self, labels, logits):
             return super().compute_language_model_loss(labels, logits).square()
 
-    hooked = gpt(device)
+    def with_smoothing(logits, labels, group):
+        return tensor_parallel.vocab_parallel_cross_entropy(logits, labels, 0.1, group)
+
+    smoothed, hooked = gpt(device), gpt(device)
+    smoothed.vocab_parallel_cross_entropy = with_smoothing
     hooked.output_layer.register_forward_hook(lambda layer, input, output: (output[0] * 2, None))
+    invariant, under_fsdp = gpt(device), gpt(device, kind=with_mtp, mtp_num_layers=1)
+    # Built with these, the models would need Transformer Engine and Apex.
+    invariant.config.batch_invariant_mode = under_fsdp.config.gradient_accumulation_fusion = True
+    under_fsdp.output_layer.weight.__fsdp_param__ = True
+    scaling, warned = "the model scales its logits in a way of its own", set()
     for model, reason in [
-        (gpt(device, kind=Capped), "scale_logits is not a multiplication"),
+        (gpt(device, kind=Capped), scaling),
+        (gpt(device, kind=Padded), scaling),
+        (gpt(device, kind=Learned), scaling),
         (gpt(device, kind=Squared), "the model has a loss of its own"),
+        (smoothed, "the model has a cross entropy of its own"),
+        (invariant, "batch_invariant_mode is on"),
+        (under_fsdp, "Megatron-FSDP would drop our gradient beside that of multi-token prediction"),
         (hooked, "a hook waits for the head's output or its gradient"),
     ]:
-        with pytest.warns(UserWarning, match=reason):
+        with (
+            contextlib.nullcontext()
+            if reason in warned
+            else pytest.warns(UserWarning, match=reason)
+        ):
             compare(model, device, reason)
+        warned.add(reason)
     with pytest.raises(ValueError, match="needs labels"):
         hooked(**batch(device) | {"labels": None}, output_processor=output_processor)
 
@@ -148,6 +207,8 @@ def run_checks(device):
         tensor_parallel.model_parallel_cuda_manual_seed(0)
     for check in (
         layouts,
+        multi_token_prediction,
+        megatrons_other_cross_entropies_are_served,
         negative_labels_count_for_nothing,
         main_gradients_under_ddp,
         what_stays_with_megatron,

@@ -15,6 +15,14 @@ from ._loss_in_head import forward_replaced, hook_obstacle
 
 __all__ = ["output_processor"]
 
+# Those that Megatron's configuration selects. A backend may give another, with smoothing, say.
+_PLAIN_CROSS_ENTROPIES = (
+    "fused_vocab_parallel_cross_entropy",
+    "liger_cross_entropy",
+    "te_cross_entropy",
+    "unfused_cross_entropy",
+)
+
 
 def output_processor(
     *,
@@ -39,43 +47,56 @@ def output_processor(
             "To get the logits, call the model without it"
         )
     weight = output_layer.weight if output_weight is None else output_weight
-    scale = _factor_of(scale_logits)
-    reason = _obstacle(output_layer, weight, compute_language_model_loss, config)
-    if reason or scale is None:
-        reason = reason or "scale_logits is not a multiplication"
+    reason = _loss_obstacle(compute_language_model_loss, scale_logits)
+    if reason := reason or _head_obstacle(output_layer, weight, config):
         count_fallback("megatron", reason, f"output_processor computes the logits: {reason}")
         logits, _ = output_layer(
             hidden_states, weight=output_weight, runtime_gather_output=runtime_gather_output
         )
-        return compute_language_model_loss(labels, scale_logits(logits))
+        losses = compute_language_model_loss(labels, scale_logits(logits))
+        # Megatron gives a negative label the log-sum-exp. A model's own loss may have any form.
+        is_per_token = getattr(losses, "shape", None) == labels.shape
+        return losses.masked_fill(labels < 0, 0) if is_per_token else losses
 
     count_fused("megatron")
     if config.gradient_accumulation_fusion:
         # Otherwise DDP drops our gradient once another use of the head, such as multi-token
         # prediction, has added its own straight to main_grad.
         weight.zero_out_wgrad = True  # type: ignore[union-attr]
+    scale = config.mup_output_mult if config.use_mup else 1.0
     # DDP waits for the weight's all-gather in a hook before the layer's forward.
     with forward_replaced(output_layer, partial(_losses, output_layer, weight, labels.T, scale)):
         return output_layer(hidden_states).T.contiguous()
 
 
-def _factor_of(scale_logits: Callable[[Tensor], Tensor]) -> float | None:
-    """It multiplies for muP, but a model of the user's own may cap the logits there."""
-    probe = torch.tensor([1.0, 64.0, -4096.0], dtype=torch.float64, device="cpu")
-    factors = set((scale_logits(probe.clone()) / probe).tolist())
-    return factors.pop() if len(factors) == 1 else None
-
-
-def _obstacle(layer: Any, weight: Tensor, loss: Any, config: Any) -> str | None:
+def _loss_obstacle(loss: Any, scale_logits: Any) -> str | None:
     from megatron.core.models.common.language_module.language_module import LanguageModule
+
+    if getattr(scale_logits, "__func__", None) is not LanguageModule._scale_logits:
+        return "the model scales its logits in a way of its own"
+    if getattr(loss, "__func__", None) is not LanguageModule.compute_language_model_loss:
+        return "the model has a loss of its own"
+    kernel = loss.__self__.vocab_parallel_cross_entropy
+    kernel = kernel.func if isinstance(kernel, partial) else kernel
+    package = getattr(kernel, "__module__", "").partition(".")[0]
+    if package != "megatron" or getattr(kernel, "__name__", None) not in _PLAIN_CROSS_ENTROPIES:
+        return "the model has a cross entropy of its own"
+    return None
+
+
+def _head_obstacle(layer: Any, weight: Tensor, config: Any) -> str | None:
     from megatron.core.tensor_parallel import ColumnParallelLinear
 
     if type(layer) is not ColumnParallelLinear or "forward" in vars(layer):
         return f"the head is a {type(layer).__name__} with a forward of its own"
-    if getattr(loss, "__func__", None) is not LanguageModule.compute_language_model_loss:
-        return "the model has a loss of its own"
     if config.defer_embedding_wgrad_compute:
         return "defer_embedding_wgrad_compute needs the logits' gradient"
+    if config.batch_invariant_mode:
+        return "batch_invariant_mode is on"
+    # It keeps only what the other head has added to main_grad, and ignores zero_out_wgrad.
+    is_shared_and_fused = config.mtp_num_layers and config.gradient_accumulation_fusion
+    if is_shared_and_fused and hasattr(weight, "__fsdp_param__"):
+        return "Megatron-FSDP would drop our gradient beside that of multi-token prediction"
     is_whole = weight.shape == (layer.output_size_per_partition, layer.input_size)
     if type(weight) is not torch.nn.Parameter or not is_whole:
         return "the weight is quantised, or sharded beyond tensor parallelism"
