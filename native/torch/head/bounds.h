@@ -5,6 +5,9 @@
 
 namespace flashloss::head {
 
+// p * |log p + entropy| stays under the entropy, and that under the logarithm of any vocabulary.
+inline constexpr double kLargeSurprise = 16;
+
 struct Bounds {
   const Head& head;
   const LinearProblem& problem = head.problem;
@@ -50,8 +53,6 @@ struct Bounds {
   // Of each token's gradient for z through its loss, for which `of_loss` is the bound, and through
   // cross entropy's statistics.
   Tensor through(const RowUpstream& upstream, const Tensor& of_loss) const {
-    // p * |log p + entropy| stays under the logarithm of any vocabulary.
-    constexpr double kLargeSurprise = 16;
     return of(upstream.grad_loss, 0) * of(options.sample_weight, 1) * of_loss +
            of(upstream.grad_logprob, 0) + of(upstream.grad_lse, 0) +
            kLargeSurprise * of(upstream.grad_entropy, 0);

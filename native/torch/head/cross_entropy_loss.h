@@ -29,6 +29,22 @@ class CrossEntropyLoss : public Loss {
     return bound.through(upstream.rows, of_loss);
   }
 
+  Upstream tightened(const Plan& plan, const Memory& memory, Upstream upstream) const override {
+    const Chunk all = all_tokens(plan, memory);
+    const CrossEntropyResult stats = run_cross_entropy(
+        all.problem, {.loss = true, .stats = true, .targets_checked = true}, all.shard);
+    const auto reduce = [&](Tensor& gradient, const Tensor& share) {
+      if (gradient.defined())
+        gradient = times_share(gradient, share.view(head_.problem.target.sizes()));
+    };
+    const Tensor miss = -stats.logprob.expm1();
+    const LossOptions& options = head_.problem.options;
+    if (options.label_smoothing == 0 && options.z_loss == 0) reduce(upstream.rows.grad_loss, miss);
+    reduce(upstream.rows.grad_logprob, miss);
+    reduce(upstream.rows.grad_entropy, stats.entropy / kLargeSurprise);
+    return upstream;
+  }
+
   void summarize(Chunk& chunk) override {
     if (!chunk.shard.summaries.defined()) chunk.shard.summaries = summaries_of(chunk);
   }
@@ -89,6 +105,12 @@ class CrossEntropyLoss : public Loss {
                                       .targets_checked = true,
                                       .first_row = chunk.tokens.first()};
     return run_cross_entropy(chunk.problem, request, chunk.shard).summaries;
+  }
+
+ protected:
+  // The floor keeps a lifted upstream gradient within float32's range.
+  static Tensor times_share(const Tensor& gradient, const Tensor& share) {
+    return gradient * share.to(at::kDouble).nan_to_num(1).clamp(0x1p-60, 1);
   }
 
  private:

@@ -21,6 +21,17 @@ Upstream stand_in_for(const Plan& plan, Work work) {
   return plan.loss->by_token({one});
 }
 
+// float16 has one scale for all tokens. A confident token may have a huge upstream gradient, as
+// under log(1 - p), and yet a small one for its logits. It must not make the others underflow.
+Upstream real_upstream(const Plan& plan, const Backward& backward) {
+  const Loss& loss = *plan.loss;
+  Upstream upstream = loss.by_token(backward.upstream);
+  if (plan.head.problem.input.scalar_type() == at::kHalf && backward.memory.summaries.defined())
+    upstream.bound =
+        loss.bound_gradient({plan.head}, loss.tightened(plan, backward.memory, upstream));
+  return upstream;
+}
+
 // The upstream value by which the serving sums are to be multiplied.
 Tensor upstream_for_sum(const Head& head, const Backward& backward) {
   const RowUpstream& upstream = backward.upstream;
@@ -134,16 +145,16 @@ Tensors run_backward(const Head& head, Backward backward) {
 
   if (runs_pass) {
     const bool knows_summaries = uses_matrix || plan.uses_summaries;
+    const Upstream upstream =
+        is_sum(serving) ? stand_in_for(plan, serving) : real_upstream(plan, backward);
     if (!knows_summaries) memory = new_memory(plan, memory.selection);
-    memory.sums =
-        plan.schedule->run(plan, {.memory = memory,
-                                  .upstream = is_sum(serving) ? stand_in_for(plan, serving)
-                                                              : loss.by_token(backward.upstream),
-                                  .is_final = !is_sum(serving),
-                                  .knows_summaries = knows_summaries,
-                                  .knows_matrix = uses_matrix,
-                                  .may_overwrite = backward.may_overwrite,
-                                  .weight_sum = backward.weight_sum.value_or(Tensor())});
+    memory.sums = plan.schedule->run(plan, {.memory = memory,
+                                            .upstream = upstream,
+                                            .is_final = !is_sum(serving),
+                                            .knows_summaries = knows_summaries,
+                                            .knows_matrix = uses_matrix,
+                                            .may_overwrite = backward.may_overwrite,
+                                            .weight_sum = backward.weight_sum.value_or(Tensor())});
     backward.may_overwrite = true;
   }
   if (backward.weight_sum) return finish_part(memory.sums);

@@ -72,6 +72,10 @@ class Loss {
   virtual Upstream by_token(RowUpstream of_outputs) const;
   // On the size of each token's gradient for z.
   virtual Tensor bound_gradient(const Bounds& bound, const Upstream& upstream) const = 0;
+  // Upstream gradients for that bound, each reduced by what the summaries say of its token.
+  virtual Upstream tightened(const Plan&, const Memory&, Upstream upstream) const {
+    return upstream;
+  }
 
   virtual Chunk chunk_of(const Plan& plan, const TokenRange& tokens) const;
   // These follow a chunk's GEMM: share() unless its summaries are known, then one of the other two.

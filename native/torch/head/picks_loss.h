@@ -31,6 +31,12 @@ class PicksLoss : public CrossEntropyLoss {
     return bound.of(upstream_of_picks({head_.index, {}, sizes}).grad_lse, 0);
   }
 
+  Upstream tightened(const Plan& plan, const Memory& memory, Upstream upstream) const override {
+    const Tensor miss = -outputs(plan, memory)[0].expm1();
+    upstream.picks = times_share(upstream.picks, miss.view(upstream.picks.sizes()));
+    return upstream;
+  }
+
   Chunk chunk_of(const Plan& plan, const TokenRange& tokens) const override {
     Chunk chunk = CrossEntropyLoss::chunk_of(plan, tokens);
     chunk.picks.index = tokens.rows(as_rows(head_, head_.index)).contiguous();

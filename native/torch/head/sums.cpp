@@ -18,8 +18,10 @@ Tensor gradient_scale(const Plan& plan, const Upstream& upstream) {
   const Bounds bound{plan.head};
   if (problem.target.numel() == 0) return bound.of({}, 1);
   const Tensor kept = problem.target.to(at::kLong) != problem.options.ignore_index;
-  const Tensor largest = at::where(kept, plan.loss->bound_gradient(bound, upstream), 0).max() *
-                         bound.scale().abs() / bound.temperature();
+  const Tensor by_token =
+      upstream.bound.defined() ? upstream.bound : plan.loss->bound_gradient(bound, upstream);
+  const Tensor largest =
+      at::where(kept, by_token, 0).max() * bound.scale().abs() / bound.temperature();
   // A wider dtype is lowered only to leave room for the sums, or other tokens would underflow.
   const Tensor aim =
       problem.input.scalar_type() == at::kHalf ? bound.of({}, kHalfAim) : largest.clamp(1, 0x1p108);

@@ -17,6 +17,7 @@ struct Upstream {
   RowUpstream rows;
   Tensor picks;               // of their log-probabilities, with a row for each token
   bool zeroes_picks = false;  // whether the picked classes are to be left out of the gradient
+  Tensor bound;               // Loss::bound_gradient(), if a tighter one is known
 };
 
 // Gradients that are still to be multiplied by their upstream value and rounded.
