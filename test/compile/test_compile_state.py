@@ -11,6 +11,7 @@ from torch._dynamo.utils import counters
 import flashloss
 from flashloss._runtime import library as _library
 from flashloss._torch.imports import when_imported
+from gemms import multiplications
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -77,6 +78,24 @@ def test_caches_serve_one_build_only(monkeypatch, tmp_path, request):
         return torch.ops.flashloss.cross_entropy(logits, target)
 
     assert [hits(build, ours) > 0 for build in ("old", "old", "new")] == [False, True, False]
+
+
+@pytest.mark.parametrize("forgets_frames", [False, True], ids=["guard", "cache"])
+def test_a_compiled_head_follows_the_low_memory_setting(monkeypatch, tmp_path, forgets_frames):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    input, weight = torch.randn(8, 4, requires_grad=True), torch.randn(50, 4, requires_grad=True)
+    torch.compiler.reset()
+    head = input, weight, torch.arange(8)
+    loss = torch.compile(lambda: flashloss.linear_cross_entropy(*head, chunk_size=2))
+
+    def gemms(low_memory):
+        if forgets_frames:
+            torch.compiler.reset()
+        flashloss.configure(low_memory=low_memory)
+        loss().backward()
+        return multiplications(lambda: loss().backward()) / (8 * weight.numel())
+
+    assert [gemms(False), gemms(True), gemms(False)] == [3, 4, 3]
 
 
 def test_identity_follows_the_library_and_the_python_source(monkeypatch, tmp_path):

@@ -40,7 +40,9 @@ def is_narrow(*tensors, return_stats=False, normalizer=None, **options):
 
 def products(function):
     """The name of each matrix product that a call makes, and its number of multiplications."""
-    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as recording:
+    with profile(
+        activities=[ProfilerActivity.CPU], record_shapes=True, acc_events=True
+    ) as recording:
         function()
 
     def within(event):

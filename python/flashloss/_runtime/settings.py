@@ -40,6 +40,11 @@ def settings() -> dict[str, Any]:
     return {name: read_setting(name) for name in _NAMES}
 
 
+def traced_settings() -> tuple[Any, ...]:
+    """Those that decide which graph a call of a head is traced to."""
+    return read_setting("max_saved_bytes"), read_setting("low_memory")
+
+
 @uncompiled
 def configure(
     *,

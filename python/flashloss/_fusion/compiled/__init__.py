@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..._runtime.library import build_identity
+from ..._runtime.settings import traced_settings
 from ..._torch.compiler import hook_into_compiler
 
 
@@ -12,4 +13,4 @@ def _compile_graph(*arguments: Any) -> Any:
     return compile_graph(*arguments)
 
 
-hook_into_compiler(_compile_graph, build_identity)
+hook_into_compiler(_compile_graph, lambda: f"{build_identity()} {traced_settings()}")

@@ -218,12 +218,14 @@ def direct_call_gains_by_lifting(node: Node, place: Place) -> bool:
         return False
     if count_direct_logits(node) < FEWEST_LOGITS:
         return False
-    return _is_head(node) or not _gradient_is_copied(logits, place)
+    return calls_head(node) or not _gradient_is_copied(logits, place)
 
 
 def count_direct_logits(node: Node) -> int:
     input, *others = value_of(node.args)
-    shape = (*input.shape[:-1], *others[0].shape[:1]) if _is_head(node) and others else input.shape
+    shape = (
+        (*input.shape[:-1], *others[0].shape[:1]) if calls_head(node) and others else input.shape
+    )
     return count_elements(shape) or 0
 
 
@@ -240,8 +242,8 @@ def _is_shift(part: slice) -> bool:
     return part.start in (None, 0, 1) and part.stop in (None, -1)
 
 
-def _is_head(node: Node) -> bool:
-    return qualified_name(node).startswith("flashloss.linear_")
+def calls_head(node: Node) -> bool:
+    return qualified_name(node).startswith(("flashloss.linear_", "flashloss._sharded_linear_"))
 
 
 def _gradient_is_copied(logits: Node, place: Place) -> bool:

@@ -8,7 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..._override.switch import is_enabled
 from ..._runtime.devices import device_obstacle
-from ..._runtime.settings import read_setting
+from ..._runtime.settings import read_setting, traced_settings
 from ..._runtime.stats import count_fallback, count_fused
 from ..._torch import compiler, graphs
 from . import policy
@@ -29,8 +29,12 @@ class _Choices:
     @property
     def now(self) -> tuple[Any, ...]:
         """All that a rewrite depends on besides the graph. A frame is compiled for each value."""
-        compiled_code, saved_bytes = read_setting("compiled_code"), read_setting("max_saved_bytes")
-        return is_enabled("cuda"), is_enabled("cpu"), compiled_code, saved_bytes
+        return (
+            is_enabled("cuda"),
+            is_enabled("cpu"),
+            read_setting("compiled_code"),
+            traced_settings(),
+        )
 
 
 choices = _Choices()
@@ -79,7 +83,7 @@ def _plan_graphs(
     if any(map(graphs.starts_transform, module.graph.nodes)):
         outcomes += [(_device_of(loss.root), "transform") for loss in losses]
         return
-    if losses or calls:
+    if losses or calls or any(map(policy.calls_head, _all_nodes(module))):
         compiler.guard_frame_on(__name__, "choices", "now")
     if not read_setting("compiled_code"):
         outcomes += [(_device_of(loss.root), "compiled_code is off") for loss in losses]
@@ -94,6 +98,12 @@ def _plan_graphs(
         yield _plan(module, own, calls, place, outcomes)
 
 
+def _all_nodes(module: GraphModule) -> Iterator[Node]:
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            yield from part.graph.nodes
+
+
 def _device_of(node: Node) -> str:
     return value_of(node).device.type
 
@@ -106,18 +116,17 @@ def _checkpointed_regions(module: GraphModule) -> Iterator[GraphModule]:
 
 
 def _find_losses(module: GraphModule, outcomes: Outcomes) -> list[Loss]:
-    open_graphs = [module, *_checkpointed_regions(module)]
+    open_graphs = [part.graph for part in (module, *_checkpointed_regions(module))]
     losses = []
-    for part in [part for part in module.modules() if isinstance(part, GraphModule)]:
-        for node in part.graph.nodes:
-            try:
-                if loss := read_loss(node):
-                    policy.check_operands(loss)
-                    if part not in open_graphs:
-                        raise Refusal("inside a higher-order operator")
-                    losses.append(loss)
-            except Refusal as refusal:
-                outcomes.append((_device_of(node), str(refusal)))
+    for node in _all_nodes(module):
+        try:
+            if loss := read_loss(node):
+                policy.check_operands(loss)
+                if node.graph not in open_graphs:
+                    raise Refusal("inside a higher-order operator")
+                losses.append(loss)
+        except Refusal as refusal:
+            outcomes.append((_device_of(node), str(refusal)))
     return [loss for loss in losses if _device_of(loss.root) in ("cuda", "cpu")]
 
 
