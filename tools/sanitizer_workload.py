@@ -194,6 +194,7 @@ def heads(dtype: torch.dtype) -> None:
         )
     sweep = {"low_memory": True, "chunk_size": shape[0] // 9 + 1}
     head_step(flashloss.linear_log_probs, dtype, shape, picks=3, logit_scale=64.0, **sweep)
+    sweep["chunk_size"] = shape[0] // 2  # racecheck takes seconds for each launch of our GEMM
     for softcap in (None, 64.0):
         loss(softcap=softcap, **sweep)
         loss(softcap=softcap, return_stats=True, output="entropy", **sweep)
