@@ -192,6 +192,19 @@ def a_maximum_far_above_the_target_on_another_rank(device):
     compare(tensors, my_span(sizes))
 
 
+def only_one_rank_trains_its_weight(device):
+    """That rank alone looks for each row's leader, and its shard may be empty."""
+    others = [50] * (dist.get_world_size() - 1)
+    options = {"reduction": "none", "chunk_size": 4, "max_saved_bytes": 0}
+    for sizes, trained in [([50, *others], 0), ([0, *others], 0), ([*others, 0], len(others))]:
+        if sum(sizes) == 0:
+            continue
+        tensors = random_head(12, sum(sizes), torch.float32, device, 16, deviation=300)
+        frozen = [] if dist.get_rank() == trained else ["linear_weight"]
+        bias = normal(sum(sizes), torch.float32, device)
+        compare(tensors, my_span(sizes), frozen=frozen, linear_bias=bias, **options)
+
+
 def a_float32_bias(device):
     sizes = [200, 31, 0][: dist.get_world_size()]
     for dtype in DTYPES[:2]:
@@ -390,6 +403,7 @@ CHECKS = (
     default_layouts,
     padded_shards,
     a_maximum_far_above_the_target_on_another_rank,
+    only_one_rank_trains_its_weight,
     a_float32_bias,
     many_classes,
     all_ranks_get_the_same_bits,

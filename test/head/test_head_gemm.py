@@ -155,17 +155,18 @@ def test_exponentials_that_are_corrected_afterwards(cuda, way, classes, deviatio
 
 
 @pytest.mark.parametrize("skip", [True, False], ids=["skipping", "not-skipping"])
-@pytest.mark.parametrize("deviation", [0.002, 0.1])
+@pytest.mark.parametrize(("deviation", "offset"), [(0.002, 0.0), (0.1, 0.0), (0.1, -9.0)])
 @pytest.mark.parametrize("flat_rows", [slice(None), slice(-1, None)], ids=["all", "one"])
 @pytest.mark.parametrize("in_parts", [False, True], ids=["kept", "in parts"])
-def test_the_entropy_of_nearly_uniform_rows(cuda, skip, deviation, flat_rows, in_parts):
+def test_the_entropy_of_nearly_uniform_rows(cuda, skip, deviation, offset, flat_rows, in_parts):
     """Rounded exponentials would drown the differences of their logits."""
     require_own_gemm(cuda)
     flashloss.configure(skip_ignored_tokens=skip)
     input, linear_weight, target = random_head(300, 8200, BF16, cuda, 64, deviation=2.0)
     input[flat_rows] *= deviation / 2
     target[-1] = 0
-    bias = torch.zeros(8200, device=cuda).index_fill_(0, torch.arange(1, 99, device=cuda), -1e4)
+    bias = torch.full((8200,), offset, device=cuda)
+    bias[1:99] = -1e4
     input.requires_grad_(), linear_weight.requires_grad_()
     if in_parts:
         loss = flashloss.linear_token_loss(

@@ -110,7 +110,7 @@ class CrossEntropyLoss : public Loss {
  protected:
   // The floor keeps a lifted upstream gradient within float32's range.
   static Tensor times_share(const Tensor& gradient, const Tensor& share) {
-    return gradient * share.to(at::kDouble).nan_to_num(1).clamp(0x1p-60, 1);
+    return gradient * share.to(at::kDouble).nan_to_num(1).clamp(0x1p-40, 1);
   }
 
  private:

@@ -145,11 +145,11 @@ class Pick {
   static constexpr int kLargeLogit = 128;
 
   // The entropy's gradient is made of the differences between logits, and a rounded exponential
-  // gives those only to 2^-8. That is little if they lie far apart, and no more than their own
-  // rounding if they are large. Here the classes other than the leader are on average neither.
+  // gives those only to 2^-8. That matters if the other classes lie close to the leader, and are
+  // either very many, or so small that bfloat16 would hold their logits more exactly.
   FLASHLOSS_INLINE bool is_flat() const {
     const Real gain = call_.gain.as<Real>(), gap = gain * summary_.sums.exp_gaps / excess();
-    return gap > -3 && Exact::abs(gain * summary_.max + gap) < Real(0.5);
+    return gap > -3 && (excess() > 1000 || Exact::abs(gain * summary_.max + gap) < Real(0.5));
   }
 
   FLASHLOSS_INLINE RowGradient<Real> terms() const {
@@ -195,10 +195,12 @@ class Pick {
   FLASHLOSS_INLINE void restore_leader() const {
     const Leader<Real> leader = summary_.leader;
     const Real slope = call_.slope.as<Real>();
-    if (class_ < 0 || slope == 0 || leader.index == Leader<Real>().index) return;
+    if (class_ < 0 || slope == 0 || !std::isfinite(leader.value)) return;
     const Real sign = slope > 0 ? 1 : -1, logit = sign * leader.value;
     if (turn_ == first_ && is_here(leader.index)) written().store(offset_of(leader.index), logit);
-    if (!(Exact::abs(logit * chain()) >= kLargeLogit)) return;
+    // If only some ranks looked for a leader, it may not be the row's.
+    const bool leads_row = Transformed<M, false, 1>(call_, {logit}).score[0] == summary_.max;
+    if (!leads_row || Exact::abs(logit * chain()) < kLargeLogit) return;
     for (int64_t index = call_.first_class + turn_ - first_; is_here(index); index += call_.picks) {
       const int64_t at = offset_of(index);
       if (index != leader.index && sign * written().template load<Real>(at) > leader.value)
