@@ -14,6 +14,7 @@ import flashloss
 from flashloss._fusion.eager import head_forward, reasons
 from flashloss._fusion.rules.formula import Formula
 from logit_programs import CLASSES, FOLDED, HIDDEN, assert_fused, ce, compare, fused_copy, make_head
+from memory import footprint_on
 
 pytestmark = pytest.mark.filterwarnings("ignore:fuse_head")
 
@@ -44,6 +45,24 @@ def test_pieces_of_lora_join_the_weights_once(mode):
         for row, own in zip(logits, labels, strict=True):
             ce(row, own)
     assert plus.call_count == 1
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_temperatures_on_a_piece_of_lora_share_one_copy_of_the_weight(mode, device):
+    def program(head):
+        with mode():
+            row = head(hidden)[0]
+            return row, torch.stack([ce(row / temperature, labels) for temperature in range(1, 9)])
+
+    def results(head):
+        losses, trained = program(head)[1], [p for p in head.parameters() if p.requires_grad]
+        return losses, torch.autograd.grad(losses.sum(), trained) if losses.requires_grad else ()
+
+    stock = with_lora(nn.Linear(256, 1000, device=device))
+    head, hidden = fused_copy(stock), torch.randn(2, 4, 256, device=device)
+    labels = torch.randint(1000, (4,), device=device)
+    torch.testing.assert_close(results(head), results(stock))
+    assert footprint_on(device, lambda: program(head)).held < 2 * stock.weight.nbytes
 
 
 @pytest.mark.parametrize("shares_backward", [False, True])

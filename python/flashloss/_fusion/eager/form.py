@@ -36,8 +36,8 @@ class Head:
         self.statistics_passes = 0
         self.shared_backwards: list[Any] = []
         self.children: list[Head] = []
-        self.joined: dict[bool, Formula] = {}
-        """A sum of heads that pieces share, by whether gradients are on."""
+        self.joined: dict[bool, tuple[int, Formula]] = {}
+        """The last sum of heads and how many steps it covers, by whether gradients are on."""
 
     def after(self, *more: Any) -> "Head":
         """Pieces that each take the same step meet in one head. Tensors are never the same."""
@@ -46,6 +46,8 @@ class Head:
             if are_same(child.steps, steps):
                 return child
         child = Head(steps)
+        if not isinstance(more[-1], SecondHead):  # Each would keep a copy of the weight.
+            child.joined = self.joined
         if not any(hasattr(step, "operand") for step in more):
             self.children.append(child)
         return child
@@ -53,7 +55,8 @@ class Head:
     def forget_graphs(self) -> None:
         """A backward has freed them."""
         self.statistics = [each.detached() for each in self.statistics]
-        self.statistics_passes, self.shared_backwards, self.joined = 0, [], {}
+        self.statistics_passes, self.shared_backwards = 0, []
+        self.joined.clear()
         for child in self.children:
             child.forget_graphs()
 
@@ -117,18 +120,16 @@ class Form(NamedTuple):
 
     def whole(self) -> Formula:
         """The logits of all the head's tokens."""
-        if torch.is_grad_enabled() in self.head.joined:
-            return self.head.joined[torch.is_grad_enabled()]
-        formula: Any = Formula(self.operands.folded, *self.operands.get())
-        is_copy = False
-        for step in self.head.steps:
-            if isinstance(step, SecondHead):
-                formula, is_copy = formula.plus(step.operand.formula()), True
-            else:
-                formula = formula.then(step)
-        # Only a copy of the weight is slow to make, and safe to keep while the parameter changes.
-        if is_copy and self.is_piece and not torch.compiler.is_compiling():
-            self.head.joined[torch.is_grad_enabled()] = formula
+        formula: Any
+        done, formula = self.head.joined.get(torch.is_grad_enabled(), (0, None))
+        if formula is None:
+            formula = Formula(self.operands.folded, *self.operands.get())
+        for step in self.head.steps[done:]:
+            done, is_sum = done + 1, isinstance(step, SecondHead)
+            formula = formula.plus(step.operand.formula()) if is_sum else formula.then(step)
+            # Only a copied weight is slow to make, and safe to keep while the parameter changes.
+            if is_sum and self.is_piece and not torch.compiler.is_compiling():
+                self.head.joined[torch.is_grad_enabled()] = done, formula
         return formula
 
     def formula(self, whole: Formula | None = None) -> Formula:
