@@ -306,6 +306,17 @@ def test_transform_may_close_over_them_or_their_weight(name, closes_over, device
     torch.testing.assert_close(program(fused_copy(stock)), program(stock))
 
 
+def test_vmap_of_their_gradient(device):
+    def program(head):
+        logits = head(hidden)
+        rows = logits.logsumexp(-1)
+        return torch.vmap(lambda each: torch.autograd.grad(rows, logits, each))(upstreams)
+
+    stock, hidden = make_head(device), torch.randn(9, HIDDEN, device=device)
+    upstreams = torch.randn(3, 9, device=device)
+    torch.testing.assert_close(program(fused_copy(stock)), program(stock))
+
+
 def test_their_memory_is_reached_through_data():
     logits = fused_copy(make_head("cpu"))(torch.randn(9, HIDDEN)).detach()
     with pytest.raises(RuntimeError, match="Cannot access data pointer"):

@@ -62,7 +62,9 @@ class _StockCall:
             with torch.no_grad():
                 computed = self.form.formula().values(self.dtype).to(self.device)
             # A second derivative passes through the logits' place, and this backward stops short.
-            logits = values[self.place] = self.place_logits(computed)[...].requires_grad_()
+            logits = values[self.place] = self.place_logits(computed)[...]
+            if not logits.requires_grad:  # `vmap` forbids the call, even where it changes nothing.
+                logits.requires_grad_()
             with torch.autocast(*self.autocast):
                 named = dict(zip(self.names, values[self.positions :], strict=True))
                 result = self.function(*values[: self.positions], **named)
