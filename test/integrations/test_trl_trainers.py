@@ -12,6 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 import flashloss
+from flashloss._fusion.eager.reasons import NEVER_CALLED
+from flashloss.integrations import transformers as transformers_switch
 from flashloss.integrations import trl as switch
 from language_models import assert_agree, make_batch, make_model, transformers
 from ranks import run_on_ranks
@@ -90,6 +92,31 @@ def compare_sharded(device):
 def test_fsdp2(device, tmp_path):
     world_size, backend = (2, "gloo") if device == "cpu" else (1, "nccl")
     run_on_ranks(compare_sharded, world_size, backend, device, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:fuse_head")
+@pytest.mark.parametrize("is_automatic", [False, True])
+def test_head_is_reported_as_never_called_only_without_the_switch(is_automatic):
+    from trl.trainer.utils import add_fused_lm_head
+
+    model, batch = make_model("phi").train(), make_batch()
+    add_fused_lm_head(model)
+
+    def step():
+        flashloss.reset_stats()
+        loss = model(**batch, fused_lm_head=True).loss
+        return [loss], flashloss.stats()["fuse_head"]["fallbacks"]
+
+    try:
+        transformers_switch.enable() if is_automatic else flashloss.fuse_head(model)
+        expected, without_switch = step()
+        switch.enable()
+        got, with_switch = step()
+    finally:
+        switch.disable()
+        transformers_switch.disable()
+    assert (without_switch, with_switch) == ({NEVER_CALLED.cause: 1}, {})
+    assert_agree(got, expected)
 
 
 def test_head_that_a_device_map_has_offloaded(device):

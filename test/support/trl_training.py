@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import flashloss
+from flashloss._fusion.eager.reasons import NEVER_CALLED
 from flashloss.bench.workloads.trl import made_up_tokenizer
 from flashloss.integrations import trl as switch
 from language_models import VOCABULARY, make_model, transformers
@@ -111,6 +112,7 @@ def compare_training(*arguments, tolerance=1e-4, route="trl", **options):
         switch.disable()
     counters = flashloss.stats()[route]
     assert counters["fused"] >= STEPS and counters["fallbacks"] == {}
+    assert NEVER_CALLED.cause not in flashloss.stats()["fuse_head"]["fallbacks"]
     has_no_entropy = (arguments[0], trl.__version__[0]) in [("GKD", "1"), ("DPO", "0")]
     assert "loss" in logs[0] and ("entropy" in logs[0] or has_no_entropy)
     assert len(gradients) == STEPS

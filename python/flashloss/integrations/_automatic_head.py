@@ -16,6 +16,7 @@ from .._runtime.settings import read_setting
 from .._torch.compiler import only_inlined
 from .._torch.eager import frame_callback, is_replica
 from ._fused_head import is_generating, name_of_head
+from ._trl_internals import came_through_switch
 
 # One object for each head, since a compiled `forward` of the model is guarded on it.
 _forwards: weakref.WeakKeyDictionary[nn.Module, HeadForward] = weakref.WeakKeyDictionary()
@@ -37,7 +38,7 @@ def fuse_calls_of(model_type: Any) -> Callable[[], None]:
             output = stock(*arguments, **keywords)
         finally:
             missed_the_head = _stop(forward)
-        if missed_the_head:
+        if missed_the_head and not came_through_switch(output):
             forward.history.count_unfused(reasons.NEVER_CALLED)
         forward.history.secure()  # An unseen program may change the weight in any way.
         return output

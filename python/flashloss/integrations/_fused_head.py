@@ -20,6 +20,7 @@ from .._fusion.eager.model_forward import REPLICA, ModelForward
 from .._fusion.eager.token_metrics import TokenMetrics, with_metrics
 from .._torch.compiler import forbids_graph_breaks, only_inlined
 from .._torch.eager import forward_hooks, outside_dynamo, remove_hooks
+from ._trl_internals import came_through_switch
 
 _HeadForward = HeadForward  # The pickles of earlier releases look for it here.
 
@@ -113,7 +114,7 @@ def _close(model: Any, outputs: list[Any]) -> Any:
     model._fuse_head_is_open = False
     forward = _forward_of_head(model)
     is_eager = forward.mode == "eager"
-    if forward.is_awaited and output is not None:
+    if forward.is_awaited and output is not None and not came_through_switch(output):
         forward.history.count_unfused(reasons.NEVER_CALLED)
     forward.stop()
     metrics: list[TokenMetrics] = []

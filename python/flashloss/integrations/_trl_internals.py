@@ -28,6 +28,7 @@ GKD_MODULE = "trl.experimental.gkd.gkd_trainer"
 TILE_TOKENS = 4096
 """TRL's head holds the logits of this many tokens, and of a request's `chunk_size` classes."""
 _FUNCTION = "_ChunkedLogProbFunction"
+_SFT_FUNCTION = "_chunked_cross_entropy_loss"
 
 _Undo = Callable[[], None]
 
@@ -124,6 +125,16 @@ def reads_logits() -> bool:
     return () < release < (1, 15)
 
 
+def came_through_switch(output: Any) -> bool:
+    """Whether a model's output is that of TRL's `forward`, and its chunked head is replaced."""
+    home = sys.modules.get(type(output).__module__)
+    heads = (
+        getattr(home, _SFT_FUNCTION, None),
+        getattr(getattr(home, _FUNCTION, None), "apply", None),
+    )
+    return any(getattr(each, "__module__", None) == __name__ for each in heads)
+
+
 def keep_from_triton(module: ModuleType, is_deferred: Callable[[Tensor], bool]) -> _Undo:
     """TRL 1.14 hands CUDA logits to a kernel, which would compute deferred ones."""
     name = "_supports_trl_loss_kernel"
@@ -158,7 +169,7 @@ def replace_head(module: ModuleType, serve: Callable[[Request], Reply | str]) ->
 def replace_sft_head(
     module: ModuleType, serve: Callable[[SftRequest], tuple[Tensor, ...] | str]
 ) -> _Undo:
-    name = "_chunked_cross_entropy_loss"
+    name = _SFT_FUNCTION
     original = getattr(module, name, None)
     if original is None:
         return lambda: None
