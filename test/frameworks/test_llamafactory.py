@@ -54,4 +54,4 @@ def test_training_matches_stock(stage, options, device, tmp_path):
         run_exp(settings | options)
         return logs_of(TrainerState.load_from_json(tmp_path / "output" / "trainer_state.json"))
 
-    compare_runs(run, reader="nansum" if stage == "kto" else None)
+    compare_runs(run)

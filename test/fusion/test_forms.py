@@ -61,6 +61,16 @@ def test_other_form_gets_real_logits(name, device):
     assert list(counters["fallbacks"].values()) == [1]
 
 
+@pytest.mark.parametrize("has_nan", [False, True])
+def test_nansum_is_fused_on_finite_logits(has_nan, device):
+    head = make_head(device)
+    if has_nan:
+        head.weight.data[3, 0] = torch.nan
+    with torch.set_grad_enabled(not has_nan):
+        counters = compare(lambda z, d: (z[d.mask].nansum(), z.nansum(-1, keepdim=True)), head)
+    assert (counters["fused"], len(counters["fallbacks"])) == ((0, 1) if has_nan else (2, 0))
+
+
 LOOPS = ("rows", "logsumexp by rows", "logsumexp by rows first")
 IN_ONE_GRAPH = [(name, True) for name in FOLDED if name not in ("masked rows", "module", *LOOPS)]
 AFTER_A_BREAK = [(name, False) for name in ("cross entropy", "z-loss", "rows", "masked rows")]

@@ -10,7 +10,7 @@ from ..rules.formula import NO_IGNORE_INDEX
 from ..rules.steps import with_copy
 from . import passes
 from .form import Form
-from .head_call import HeadCall
+from .head_call import HeadCall, is_capturing
 from .token_metrics import TokenMetrics
 
 
@@ -141,14 +141,19 @@ def _reduction(ending: Reduction, call: HeadCall, form: Form, logits: Tensor) ->
     else:
         classes = logits.shape[folded.class_dim]
         sums = _sums_of_rows(call, form, classes)
-        if sums is None:
+        if sums is None or (ending.name == "nansum" and _may_hide_nan(sums)):
             return None
-        values = sums * (folded.sign if ending.name == "sum" else folded.sign / classes)
+        values = sums * (folded.sign / classes if ending.name == "mean" else folded.sign)
         if ending.class_dim is None:
             values = getattr(values, ending.name)()
     if ending.dtype is None and ending.name in ("sum", "logsumexp") and _autocast_widens(logits):
         dtype = torch.float32
     return (values.unsqueeze(folded.class_dim) if ending.keepdim else values).to(dtype, copy=True)
+
+
+def _may_hide_nan(sums: Tensor) -> bool:
+    """A row with a finite sum has no NaN. It takes the host to find out."""
+    return torch.compiler.is_compiling() or is_capturing(sums.device) or not sums.isfinite().all()
 
 
 def _autocast_widens(logits: Tensor) -> bool:

@@ -45,7 +45,7 @@ class LogProbs(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """The logsumexp, argmax, sum or mean of each row. A `class_dim` of None takes in all rows."""
+    """The logsumexp, argmax, sum, nansum or mean of each row, or of all if `class_dim` is None."""
 
     class_dim: int | None
     name: str
@@ -202,6 +202,7 @@ _RULES: dict[str, tuple[dict[str, Any], Callable[..., Ending | None]]] = {
     "logsumexp": _reduction("logsumexp"),
     "argmax": _reduction("argmax"),
     "sum": _reduction("sum", dtype=None),
+    "nansum": _reduction("nansum", dtype=None),
     "mean": _reduction("mean", dtype=None),
 }
 _NAMES = names_by_spelling(_RULES)
