@@ -133,13 +133,13 @@ def test_loss_takes_the_memory_of_the_direct_call(device):
     def by_hand():
         logits = head(hidden)
         loss = ce(logits.float(), labels)
-        head.zero_grad()
         loss.backward()
+        head.zero_grad()  # Last, since the profiler may miss the release of an older tensor.
 
     def direct():
         loss = flashloss.linear_cross_entropy(hidden, head.weight, labels)
-        head.zero_grad()
         loss.backward()
+        head.zero_grad()
 
     assert peak_bytes_on(device, by_hand) <= peak_bytes_on(device, direct) + 1.1 * hidden.nbytes
 

@@ -3,6 +3,7 @@
 A failure prints its program, which `verdicts.judge` runs again.
 """
 
+import gc
 import importlib.util
 import random
 from collections import Counter
@@ -193,4 +194,6 @@ def test_random_programs(device, batch, pytestconfig, record_property):
 @pytest.mark.parametrize("batch", range(4))
 def test_random_programs_cost_no_more_than_stock(device, batch, pytestconfig):
     for seed in range(batch, pytestconfig.getoption("programs") // 16, 4):
+        if device == "cuda":
+            gc.collect()  # Older garbage, freed during stock's run, would lower its peak.
         assert_costs_no_more_than_stock(Draw(seed).switched_program(seed, device), device)
