@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import random
 import re
 import statistics
 import traceback
@@ -151,9 +152,10 @@ def _time_kernels(entry: _Entry, clock: KernelTime) -> None:
 
 def _time_in_rounds(entries: list[_Entry], clock: WallTime) -> None:
     samples: dict[str, list[float]] = {entry.contender.name: [] for entry in entries}
-    for first in range(clock.rounds):
-        # The order rotates, so that no contender always opens a round.
-        for entry in entries[first % len(entries) :] + entries[: first % len(entries)]:
+    shuffled = random.Random(0).sample
+    for _ in range(clock.rounds):
+        # Whoever follows a contender that draws little power finds a cooler, faster card.
+        for entry in shuffled(entries, len(entries)):
             if entry.step:
                 with entry.turn():
                     seconds = meters.wall_seconds(entry.step, clock.steps, entry.device)
