@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
-from torch.profiler import ProfilerActivity, profile
 
 import flashloss
 from compiling import compiler, outcomes, tiny_losses_count
+from memory import footprint_on
 from stock import assert_agree, switched_off
 
 BATCH, CLASSES = 4, 2048
@@ -105,21 +105,6 @@ def draw_programs(count):
     return [Program(*row) for row in zip(*columns, strict=True)]
 
 
-def watch(device, action):
-    """The most bytes that `action` adds to those in use, and how many of them it leaves."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        action()
-        return torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-        action()
-    events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    levels = [0, *itertools.accumulate(event.nbytes() for event in events)]
-    return max(levels), levels[-1]
-
-
 class Run(NamedTuple):
     tensors: list
     memory: dict
@@ -144,8 +129,8 @@ def run(program, device):
         tensors += [*results, *backward()]
         results.clear()
     # The loss stays alive, as in a list of losses for a log.
-    peak, waiting = watch(device, forward)
-    further, change = watch(device, backward)
+    peak, waiting = footprint_on(device, forward)
+    further, change = footprint_on(device, lambda: len(backward()))
     memory = {"peak": max(peak, waiting + further), "waiting": waiting, "after": waiting + change}
     return Run(tensors, memory, counters["stats"]["unique_graphs"])
 

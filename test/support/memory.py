@@ -16,11 +16,19 @@ class Footprint(NamedTuple):
     held: int  # after the call, while its result lives
 
 
+@torch.enable_grad()
+def await_autograds_thread():
+    """On CUDA, a backward may return while that thread still holds its results."""
+    empty = torch.empty(0, device="cuda", requires_grad=True)
+    torch.autograd.grad(empty.neg(), empty, empty.detach())
+
+
 def footprint_on(device, function):
     results = []
     if device == "cuda":
         before = torch.cuda.memory_allocated()
         peak = peak_bytes(lambda: results.append(function()))
+        await_autograds_thread()
         return Footprint(peak, torch.cuda.memory_allocated() - before)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         results.append(function())
