@@ -320,3 +320,19 @@ def test_kept_losses_hold_nothing_after_compiled_autograd(device, override, loss
         steps = with_compiled_autograd(lambda: [footprint_on(device, step) for _ in range(4)])
     assert steps[-1].held < x.nbytes // 8
     assert module is flashloss or fused_calls()
+
+
+def test_a_checkpointed_kl_div_of_two_learned_arguments_holds_no_more_than_stock(device, override):
+    leaves = [torch.randn(512, 512, device=device, requires_grad=True) for _ in range(2)]
+    upstream = torch.ones_like(leaves[0])
+
+    def losses(x, y):
+        return F.kl_div(x * 2, y * 2, reduction="none", log_target=True)
+
+    def step():
+        torch.autograd.grad(checkpoint(losses, *leaves, use_reentrant=False), leaves, upstream)
+
+    with switched_off():
+        stock = footprint_on(device, step)
+    assert footprint_on(device, step).peak < stock.peak + upstream.nbytes // 2
+    assert flashloss.stats()["kl_div"] == {"fused": 0, "fallbacks": {"stock holds less": 2}}

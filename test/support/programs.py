@@ -241,19 +241,29 @@ class Run:
 @contextlib.contextmanager
 def our_settings(program, device):
     """Also proves that the override served the terms that are meant for it."""
-    overridden = any(ALL_FORMS[term.form].route == "override" for term in program.terms)
+    served = [term for term in program.terms if ALL_FORMS[term.form].route == "override"]
     flashloss.reset_stats()
     with (
-        flashloss.enabled(device) if overridden else contextlib.nullcontext(),
+        flashloss.enabled(device) if served else contextlib.nullcontext(),
         flashloss.configure(skip_ignored_tokens=program.skips_ignored_tokens),
         one_pass(program.guesses),
     ):
         yield
-    assert fused_calls().keys() - {"fuse_head"} or not overridden
+    fell_back = fallbacks().keys() - {"fuse_head"}
+    if any(map(may_be_left_to_stock, program.terms)) and "kl_div" in fell_back:
+        assert list(fallbacks()["kl_div"]) == ["stock holds less"]
+        fell_back.remove("kl_div")
+        served = [term for term in served if not may_be_left_to_stock(term)]
+    assert fused_calls().keys() - {"fuse_head"} or not served
     # Beneath stock's nodes, a special upstream gradient belongs to stock's kernel.
     plain = all(term.upstream == "plain" for term in program.terms)
-    fell_back = fallbacks().keys() - {"fuse_head"}
     assert not [op for op in fell_back if plain or not op.endswith("backward")], fallbacks()
+
+
+def may_be_left_to_stock(term):
+    """The one case that docs/override.md lists under `stock holds less`."""
+    is_wrapped = term.wrapper != "bare"
+    return term.form == "override-kl-logarithms" and term.reduction == "none" and is_wrapped
 
 
 def rehearse(program, device):

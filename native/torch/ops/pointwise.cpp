@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <ATen/TensorIterator.h>
 #include <ATen/native/TypeProperties.h>
+#include <torch/headeronly/version.h>
 
 #include "core/pointwise/pointwise_call.h"
 #include "core/rows/plan.h"
@@ -174,7 +175,10 @@ at::Tensor new_pointwise_gradient(const PointwiseProblem& problem, PointwiseForm
     case Layout::kUpstreamAlone:
       return new_result_of({upstream}, input, dtype);
     case Layout::kUpstream:
-      if (problem.reduction == "mean") break;  // stock divides the upstream into a new tensor
+      // Before 2.16, stock's mean divides the expanded upstream into a new tensor.
+      if (problem.reduction == "mean" &&
+          std::pair(TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR) < std::pair(2, 16))
+        break;
       return format.loss == Layout::kInput ? new_result_of({upstream, input, target}, input, dtype)
                                            : new_result_of({upstream, target}, input, dtype);
     case Layout::kContiguous:

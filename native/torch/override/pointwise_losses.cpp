@@ -1,6 +1,7 @@
 #include "override/pointwise_losses.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/SavedTensorHooks.h>
 
 #include "autograd/pointwise.h"
 #include "autograd/tensor_kinds.h"
@@ -50,6 +51,15 @@ const char* refuse_weight(const Tensor& weight, const Tensor& self) {
   return weight.device() == self.device() || ops::is_cpu_scalar(weight) ? nullptr : kMixedDevices;
 }
 
+// A checkpoint stops stock's recomputation before it makes the losses. Ours would make them, beside
+// its copies of both arguments.
+const char* refuse_recomputation(const AtenPointwiseCall& call, core::StockSaves saves) {
+  const bool holds_three = saves == core::StockSaves::kNeither &&
+                           call.reduction == at::Reduction::None &&
+                           autograd::needs_gradient(call.target);
+  return holds_three && at::SavedTensorDefaultHooks::get_hooks() ? "stock holds less" : nullptr;
+}
+
 at::ScalarType stock_dtype(const AtenPointwiseCall& call) {
   if (call.dtype == StockDtype::promoted) return ops::promoted_type(call.self, call.target);
   return (call.dtype == StockDtype::input ? call.self : call.target).scalar_type();
@@ -68,12 +78,12 @@ const char* refuse_pointwise(const AtenPointwiseCall& call) {
   const ops::PointwiseRules rules =
       ops::pointwise_rules(call.loss, call.options[0], call.options[1]);
   const Tensor pos_weight = or_undefined(call.pos_weight);
-  return first_of({refuse_input(call.self, call.reduction), refuse_as_target(call.target, call),
-                   refuse_shapes(call, rules.pairing), refuse_upstream(call),
-                   refuse_weight(or_undefined(call.weight), call.self),
-                   refuse_weight(pos_weight, call.self),
-                   pos_weight.defined() && pos_weight.dtype() == at::kBool ? kDtype : nullptr,
-                   rules.unmet_need ? kInvalidOption : nullptr});
+  return first_of(
+      {refuse_input(call.self, call.reduction), refuse_as_target(call.target, call),
+       refuse_shapes(call, rules.pairing), refuse_upstream(call),
+       refuse_weight(or_undefined(call.weight), call.self), refuse_weight(pos_weight, call.self),
+       pos_weight.defined() && pos_weight.dtype() == at::kBool ? kDtype : nullptr,
+       rules.unmet_need ? kInvalidOption : nullptr, refuse_recomputation(call, rules.stock_saves)});
 }
 
 Tensor serve_pointwise(const AtenPointwiseCall& call) {
