@@ -134,6 +134,16 @@ def several_log_probs_beside_masked_classes(device):
         torch.testing.assert_close(got, step(flashloss.linear_log_probs, slice(None), *options))
 
 
+def several_log_probs_under_a_narrow_temperature(device):
+    span, classes = my_span([6] * dist.get_world_size()), 6 * dist.get_world_size()
+    input, linear_weight, _ = random_head(7, classes, torch.float32, device, 16, deviation=8)
+    index = torch.arange(3, device=device).expand(7, -1)
+    temperature = torch.tensor(0.9, dtype=torch.bfloat16, device=device)
+    got = sharded_log_probs(input, rows_of(linear_weight, span), index, temperature=temperature)
+    exact = (input.double() @ linear_weight.double().T / temperature.double()).log_softmax(1)
+    torch.testing.assert_close(got, exact[:, :3].float())
+
+
 def the_caller_may_sum_the_inputs_gradient(device):
     input, linear_weight, target = head(9, 5 * dist.get_world_size(), torch.float64, device)
     shard = rows_of(linear_weight, (5 * dist.get_rank(), 5))
@@ -398,6 +408,7 @@ CHECKS = (
     random_problems,
     log_probs_of_random_problems,
     several_log_probs_beside_masked_classes,
+    several_log_probs_under_a_narrow_temperature,
     the_caller_may_sum_the_inputs_gradient,
     other_shapes,
     default_layouts,

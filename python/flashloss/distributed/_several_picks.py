@@ -95,7 +95,9 @@ def _summarize(
     logits = _scaled(logits if bias is None else logits + bias, options["logit_scale"], bias)
     if (softcap := options["softcap"]) is not None:
         logits = softcap * (logits / softcap).tanh()
-    logits = _scaled(logits, 1 / options["temperature"], bias)
+    if isinstance(temperature := options["temperature"], Tensor):
+        temperature = temperature.to(wide.dtype)  # Its own dtype could round the reciprocal.
+    logits = _scaled(logits, 1 / temperature, bias)
     # One more class, without probability, keeps an empty or masked slab's gradient finite.
     logits = F.pad(logits, (0, 1), value=torch.finfo(wide.dtype).min)
     is_here = (index >= 0) & (index < len(slab))
