@@ -19,6 +19,7 @@ require_framework("megatron")
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.ops.loss.backends import select_cross_entropy
@@ -194,6 +195,12 @@ def what_stays_with_megatron(device):
         ):
             compare(model, device, reason)
         warned.add(reason)
+    with mock.patch.object(LanguageModule, "_scale_logits", Capped._scale_logits):
+        compare(gpt(device), device, scaling)
+    model, inputs = gpt(device, kind=Squared), batch(device)
+    inputs["labels"][:, :3] = -100  # whose meaning is for the model's own loss to decide
+    losses = model(**inputs, output_processor=output_processor)
+    assert_same_step({"losses": losses}, {"losses": model(**inputs)})
     with pytest.raises(ValueError, match="needs labels"):
         hooked(**batch(device) | {"labels": None}, output_processor=output_processor)
 

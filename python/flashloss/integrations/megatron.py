@@ -38,8 +38,8 @@ def output_processor(
 ) -> Tensor:
     """Each token's loss in shape (batch, sequence), as the model gives it, but without the logits.
 
-    A negative label has loss 0, and costs no GEMM work. A head that we cannot serve runs as in
-    Megatron, and `stats()["megatron"]` gives the reason.
+    Unless the model has a loss of its own, a negative label has loss 0, and costs no GEMM work. A
+    head that we cannot serve runs as in Megatron, and `stats()["megatron"]` gives the reason.
     """
     if labels is None:
         raise ValueError(
@@ -55,7 +55,7 @@ def output_processor(
         )
         losses = compute_language_model_loss(labels, scale_logits(logits))
         # Megatron gives a negative label the log-sum-exp. A model's own loss may have any form.
-        is_per_token = getattr(losses, "shape", None) == labels.shape
+        is_per_token = _is_stock(compute_language_model_loss)
         return losses.masked_fill(labels < 0, 0) if is_per_token else losses
 
     count_fused("megatron")
@@ -69,12 +69,17 @@ def output_processor(
         return output_layer(hidden_states).T.contiguous()
 
 
-def _loss_obstacle(loss: Any, scale_logits: Any) -> str | None:
-    from megatron.core.models.common.language_module.language_module import LanguageModule
+def _is_stock(method: Any) -> bool:
+    """Whether it is `LanguageModule`'s, which neither a subclass nor a patch has replaced."""
+    from megatron.core.models.common.language_module import language_module
 
-    if getattr(scale_logits, "__func__", None) is not LanguageModule._scale_logits:
+    return getattr(method, "__globals__", None) is vars(language_module)
+
+
+def _loss_obstacle(loss: Any, scale_logits: Any) -> str | None:
+    if not _is_stock(scale_logits):
         return "the model scales its logits in a way of its own"
-    if getattr(loss, "__func__", None) is not LanguageModule.compute_language_model_loss:
+    if not _is_stock(loss):
         return "the model has a loss of its own"
     kernel = loss.__self__.vocab_parallel_cross_entropy
     kernel = kernel.func if isinstance(kernel, partial) else kernel
