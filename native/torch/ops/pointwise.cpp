@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 #include <ATen/TensorIterator.h>
 #include <ATen/native/TypeProperties.h>
-#include <torch/headeronly/version.h>
 
 #include "core/pointwise/pointwise_call.h"
 #include "core/rows/plan.h"
@@ -175,10 +174,8 @@ at::Tensor new_pointwise_gradient(const PointwiseProblem& problem, PointwiseForm
     case Layout::kUpstreamAlone:
       return new_result_of({upstream}, input, dtype);
     case Layout::kUpstream:
-      // Before 2.16, stock's mean divides the expanded upstream into a new tensor.
-      if (problem.reduction == "mean" &&
-          std::pair(TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR) < std::pair(2, 16))
-        break;
+      // The older mean divides the expanded upstream into a new tensor.
+      if (kIsBeforeTorch216 && problem.reduction == "mean") break;
       return format.loss == Layout::kInput ? new_result_of({upstream, input, target}, input, dtype)
                                            : new_result_of({upstream, target}, input, dtype);
     case Layout::kContiguous:

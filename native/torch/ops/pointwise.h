@@ -1,6 +1,8 @@
 // The pointwise losses, on any device.
 #pragma once
 
+#include <torch/headeronly/version.h>
+
 #include "core/base/guess.h"
 #include "core/pointwise/functor.h"
 #include "ops/checks.h"
@@ -36,6 +38,9 @@ struct GuessedGradient {
   // slopes of 1 apart from 0.
   bool keeps_signs = false;
 };
+
+// That release changed two of stock's formulas, and with them its gradients' strides.
+inline constexpr bool kIsBeforeTorch216 = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 16;
 
 // The memory order of a result. Where the tensor that it follows is broadcast, the next one
 // decides.

@@ -67,7 +67,8 @@ at::ScalarType stock_dtype(const AtenPointwiseCall& call) {
 
 // With these two arguments stock takes another formula, whose first operand is another.
 ops::Layout stock_gradient_layout(const AtenPointwiseCall& call) {
-  if (or_undefined(call.pos_weight).defined()) return ops::Layout::kTarget;
+  if (ops::kIsBeforeTorch216 && or_undefined(call.pos_weight).defined())
+    return ops::Layout::kTarget;
   const bool negates_upstream = std::string_view(call.loss) == "kl_div" && !call.options[0];
   return negates_upstream ? ops::Layout::kUpstreamAlone : call.gradient_layout;
 }
