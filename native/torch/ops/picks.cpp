@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "core/base/tuning.h"
 #include "core/losses/picks.h"
 #include "generated/DeviceKernels.h"
 #include "ops/cross_entropy_call.h"
@@ -68,8 +69,7 @@ void run_picks(const CrossEntropyProblem& problem, const Shard& shard, const Pic
   call.entries = write_address(request.entries);
   call.coefficients = write_address(request.coefficients);
   call.needs_logits = static_cast<bool*>(write_address(request.needs_logits));
-  call.restores_leaders = request.restores_leaders;
-  if (call.restores_leaders && problem.input.is_cuda()) call.picks = 32;  // a warp to each row
+  if (request.restores_leaders) call.restoring_turns = problem.input.is_cuda() ? kWarpThreads : 1;
   const bool lacks_order = picks.upstream.defined() && !picks.order.defined();
   const Tensor order = lacks_order ? order_of_picks(picks.index) : picks.order;
   call.order = static_cast<const int64_t*>(read_address(order));

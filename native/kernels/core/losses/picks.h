@@ -27,10 +27,10 @@ struct PicksCall : CrossEntropyCall {
   void* entries = nullptr;
   void* coefficients = nullptr;
   bool zeroes_picks = false;  // in `written`
-  // If set, `written` holds logits, and the call does nothing but give each row's leader the logit
-  // that its summary names, if that names one. It also lowers any large logit that lies above that.
-  // A row's `picks` turns share its classes.
-  bool restores_leaders = false;
+  // If not 0, `written` holds logits, and the call does nothing but give each row's leader the
+  // logit that its summary names, if that names one. It also lowers any large logit that lies above
+  // that. This many turns share a row's classes.
+  int64_t restoring_turns = 0;
   // If given, the call only says whether each row's gradient needs more than its exponentials.
   bool* needs_logits = nullptr;
 
@@ -47,6 +47,10 @@ struct PicksCall : CrossEntropyCall {
   // If given, the hidden states are multiplied by the factors too. Their rows are whole packs.
   Rows hidden, scaled_hidden;
   int64_t hidden_size = 0;
+
+  FLASHLOSS_INLINE int64_t turns_per_row() const {
+    return restoring_turns ? restoring_turns : picks;
+  }
 };
 
 // A row's exponential e is to become e * (plain + per_log * (log2(e) - top)) * 2^power.
@@ -66,8 +70,8 @@ class Pick {
  public:
   FLASHLOSS_INLINE Pick(const PicksCall& call, int64_t turn)
       : call_(call),
-        row_(turn / call.picks),
-        first_(row_ * call.picks),
+        row_(turn / call.turns_per_row()),
+        first_(row_ * call.turns_per_row()),
         turn_(turn),
         place_(place_at(turn)),
         target_(call, row_),
@@ -77,7 +81,7 @@ class Pick {
                                    : target_.label.value) {}
 
   FLASHLOSS_INLINE void run() const {
-    if (call_.restores_leaders) return restore_leader();
+    if (call_.restoring_turns) return restore_leader();
     if (call_.needs_logits) {
       call_.needs_logits[row_] = terms().per_exp_gap != 0 && is_flat();
       return;
@@ -201,7 +205,8 @@ class Pick {
     // If only some ranks looked for a leader, it may not be the row's.
     const bool leads_row = Transformed<M, false, 1>(call_, {logit}).score[0] == summary_.max;
     if (!leads_row || Exact::abs(logit * chain()) < kLargeLogit) return;
-    for (int64_t index = call_.first_class + turn_ - first_; is_here(index); index += call_.picks) {
+    for (int64_t index = call_.first_class + turn_ - first_; is_here(index);
+         index += call_.restoring_turns) {
       const int64_t at = offset_of(index);
       if (index != leader.index && sign * written().template load<Real>(at) > leader.value)
         written().store(at, logit);

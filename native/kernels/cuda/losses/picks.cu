@@ -11,12 +11,12 @@ namespace {
 using Values = Pack<core::BFloat16>;
 constexpr int kBlockWarps = kBlockThreads / kWarpThreads;
 
-// A thread to each pick.
+// A thread to each turn.
 template <class Math>
 __global__ void __launch_bounds__(kBlockThreads)
     each_pick(const __grid_constant__ core::PicksCall given) {
   const core::PicksCall& call = with_scaling_loaded<true>(given);
-  for (int64_t place = grid_thread(); place < call.samples.count * call.picks;
+  for (int64_t place = grid_thread(); place < call.samples.count * call.turns_per_row();
        place += grid_threads()) {
     core::Pick<Math>(call, place).run();
   }
@@ -102,7 +102,8 @@ void launch_picks(const Launch& launch, const core::PicksCall& call) {
     return;
   }
   core::visit_floating(call.logits.dtype, [&]<class T>(core::Type<T>) {
-    const int grid = full_grid(core::divide_up(call.samples.count * call.picks, kBlockThreads));
+    const int64_t turns = call.samples.count * call.turns_per_row();
+    const int grid = full_grid(core::divide_up(turns, kBlockThreads));
     each_pick<core::MathFor<T>><<<grid, kBlockThreads, 0, launch.stream>>>(call);
   });
 }
