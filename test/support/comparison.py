@@ -120,12 +120,17 @@ def noting(context):
         raise AssertionError(f"{context}\n{type(error).__name__}: {error}") from error
 
 
+def requested_bytes(moment="current"):
+    """Of GPU memory. The allocator's blocks can be a MiB larger, depending on earlier tests."""
+    return torch.cuda.memory_stats().get(f"requested_bytes.all.{moment}", 0)
+
+
 def peak_bytes(function):
     """The most GPU memory that a call holds, beyond what was held before it."""
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before = requested_bytes()
     function()
-    return torch.cuda.max_memory_allocated() - before
+    return requested_bytes("peak") - before
 
 
 @contextlib.contextmanager

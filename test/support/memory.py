@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from comparison import peak_bytes
+from comparison import peak_bytes, requested_bytes
 
 
 class Footprint(NamedTuple):
@@ -26,10 +26,10 @@ def await_autograds_thread():
 def footprint_on(device, function):
     results = []
     if device == "cuda":
-        before = torch.cuda.memory_allocated()
+        before = requested_bytes()
         peak = peak_bytes(lambda: results.append(function()))
         await_autograds_thread()
-        return Footprint(peak, torch.cuda.memory_allocated() - before)
+        return Footprint(peak, requested_bytes() - before)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         results.append(function())
     events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
