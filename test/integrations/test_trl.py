@@ -30,9 +30,11 @@ def operands(device="cpu", dtype=torch.float32, tokens=TOKENS):
     return [tensor.requires_grad_() for tensor in tensors], targets
 
 
-def ask(tensors, targets, softcap=None, scale=1.0, outputs=OUTPUTS, support=None, scored=None):
-    function = utils._ChunkedLogProbFunction
-    return function.apply(*tensors, targets, 0.8, 32, softcap, scale, outputs, support, scored)
+def ask(
+    tensors, targets, softcap=None, scale=1.0, outputs=OUTPUTS, support=None, scored=None, rows=None
+):
+    options = softcap, scale, outputs, support, scored, rows
+    return utils._ChunkedLogProbFunction.apply(*tensors, targets, 0.8, 32, *options)
 
 
 def exact(tensors, targets, softcap=None, scale=1.0):
@@ -70,6 +72,19 @@ def test_every_output_and_gradient(device, softcap, scale):
     assert flashloss.stats()["trl"] == {"fused": 1, "fallbacks": {}}
     assert [each.dtype for each in got[:5]] == [torch.float32] * 4 + [torch.bool]
     assert [each.requires_grad for each in got[:5]] == [True, True, False, False, False]
+    assert_near(got[:5], expected[:5], 2e-5)
+    assert_gradients_near(got[:2], expected[:2], tensors, 2e-5)
+
+
+@pytest.mark.parametrize("softcap", [None, 3.0])
+@pytest.mark.parametrize("rows", [CLASSES - 8, CLASSES])
+def test_rows_that_pad_the_head_are_never_read(device, rows, softcap):
+    tensors, targets = operands(device)
+    hidden, weight, bias = tensors
+    weight.data[rows:] = bias.data[rows:] = torch.nan
+    got = ask(tensors, targets % rows, softcap, rows=rows)
+    expected = exact([hidden, weight[:rows], bias[:rows]], targets % rows, softcap)
+    assert flashloss.stats()["trl"] == {"fused": 1, "fallbacks": {}}
     assert_near(got[:5], expected[:5], 2e-5)
     assert_gradients_near(got[:2], expected[:2], tensors, 2e-5)
 
@@ -190,7 +205,7 @@ def test_trl_that_has_changed_is_left_alone_with_a_warning(name, value, monkeypa
     switch.disable()
     monkeypatch.setattr(utils, name, value)
     function = utils._ChunkedLogProbFunction
-    with pytest.warns(UserWarning, match=r"trl 1\.\S* is not supported.*supports trl 0.24 to 1.20"):
+    with pytest.warns(UserWarning, match=r"trl 1\.\S* is not supported.*supports trl 0.24 to 1.21"):
         switch.enable()
     assert utils._ChunkedLogProbFunction is function
 
@@ -198,7 +213,7 @@ def test_trl_that_has_changed_is_left_alone_with_a_warning(name, value, monkeypa
 def test_trl_that_is_too_old_gets_one_warning(monkeypatch):
     switch.disable()
     monkeypatch.setattr("trl.__version__", "0.19.1")
-    with pytest.warns(UserWarning, match="trl 0.19.1 .* supports trl 0.24 to 1.20") as caught:
+    with pytest.warns(UserWarning, match="trl 0.19.1 .* supports trl 0.24 to 1.21") as caught:
         for _ in range(2):
             switch.enable(), switch.disable()
     assert len(caught) == 1

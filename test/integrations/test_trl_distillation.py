@@ -35,7 +35,8 @@ SERVED = {"fused": 1, "fallbacks": {}}
 
 @every_beta
 @pytest.mark.parametrize("autocasts", [False, True])
-def test_divergence_of_two_heads(beta, autocasts, device):
+@pytest.mark.parametrize("rows", [None, 67], ids=["whole", "padded"])
+def test_divergence_of_two_heads(beta, autocasts, rows, device):
     hidden, weight, _ = random_head(12, 75, torch.float32, device, 16)
     teacher_hidden, teacher_weight, _ = random_head(12, 75, torch.float32, device, 24)
     bias, teacher_bias = normal((2, 75), torch.float32, device)
@@ -55,6 +56,7 @@ def test_divergence_of_two_heads(beta, autocasts, device):
                 student_logit_scale=1.5,
                 teacher_final_logit_softcapping=5.0,
                 temperature=0.8,
+                vocab_size=rows,
             )
         assert not entropy.requires_grad
         return torch.stack([total, entropy / 8])

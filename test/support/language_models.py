@@ -26,16 +26,15 @@ CONFIGS = {
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
 
 
-def make_model(kind="llama", device="cpu"):
+def make_model(kind="llama", device="cpu", **settings):
     config = transformers.AutoConfig.for_model(
         kind,
-        vocab_size=VOCABULARY,
         initializer_range=0.3,  # so that the logits are large enough to feel a softcap
         bos_token_id=None,
         eos_token_id=None,
         pad_token_id=None,
         use_cache=False,
-        **CONFIGS[kind],
+        **{"vocab_size": VOCABULARY} | CONFIGS[kind] | settings,
     )
     model = transformers.AutoModelForCausalLM.from_config(config)
     if model.lm_head.bias is not None:

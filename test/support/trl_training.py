@@ -123,8 +123,10 @@ def compare_training(*arguments, tolerance=1e-4, route="trl", **options):
         assert (ours - theirs).norm() <= tolerance * theirs.norm()
 
 
-def compare_tiny_training(kind, family, folder, device, **options):
-    make_model(family).save_pretrained(folder / "model")  # TRL loads its reference model anew.
+def compare_tiny_training(kind, family, folder, device, padded=False, **options):
+    sizes = {"vocab_size": VOCABULARY + 11, "unpadded_vocab_size": VOCABULARY} if padded else {}
+    # TRL loads its reference model anew.
+    make_model(family, **sizes).save_pretrained(folder / "model")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
     tokenizer = made_up_tokenizer(VOCABULARY)
     tokenizer.model_input_names = ["input_ids", "attention_mask"]

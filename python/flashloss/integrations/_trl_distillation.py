@@ -9,9 +9,10 @@ from ._trl_operands import head_of, obstacle_in
 
 
 def serve_divergence(request: DivergenceRequest) -> tuple[Tensor, Tensor] | str:
-    if obstacle := obstacle_in([*request[:6]], list(request[7:])):
+    if obstacle := obstacle_in([*request[:6]], list(request[7:12])):
         return obstacle
-    student, teacher = head_of(*request[0:3]), head_of(*request[3:6])
+    classes = request.vocab_size or len(request.student_weight)
+    student, teacher = head_of(*request[0:3], classes), head_of(*request[3:6], classes)
     if isinstance(student, str) or isinstance(teacher, str):
         return student if isinstance(student, str) else str(teacher)
     needs_cast = student.needs_cast() or teacher.needs_cast()

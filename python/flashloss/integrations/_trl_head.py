@@ -17,7 +17,7 @@ def serve_head(request: Request) -> Reply | str:
     if not set(request.outputs) <= set(Reply._fields):
         return "an unknown output"
     scaling = [request.logit_scale, request.temperature, request.final_logit_softcapping]
-    head = obstacle_in([*request[:3]], scaling) or head_of(*request[:3])
+    head = obstacle_in([*request[:3]], scaling) or head_of(*request[:3], request.vocab_size)
     if isinstance(head, str):
         return head
     with head.casting():

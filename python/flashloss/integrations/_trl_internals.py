@@ -20,7 +20,7 @@ from torch import Tensor
 from .._runtime.stats import count_fallback, count_fused
 from ._patch import HasMoved
 
-RELEASES = "0.24 to 1.20"
+RELEASES = "0.24 to 1.21"
 MODULE = "trl.trainer.utils"
 SFT_MODULE = "trl.trainer.sft_trainer"
 DISTILLATION_MODULE = "trl.trainer.distillation_trainer"
@@ -50,6 +50,8 @@ class Request(NamedTuple):
     """For each token, the classes over which to normalise, in place of all. It came with 1.17."""
     score_ids: Tensor | None = None
     """For each token, more classes whose log-probabilities are wanted. -1 is padding."""
+    vocab_size: int | None = None
+    """The head's rows from this one on are padding. It came with 1.21."""
 
 
 class Reply(NamedTuple):
@@ -99,6 +101,8 @@ class DivergenceRequest(NamedTuple):
     student_final_logit_softcapping: float | None
     teacher_logit_scale: float
     teacher_final_logit_softcapping: float | None
+    vocab_size: int | None = None
+    """Both heads' rows from this one on are padding. It defaults to the student's count."""
 
 
 class GkdRequest(NamedTuple):

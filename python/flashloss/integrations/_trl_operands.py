@@ -37,10 +37,21 @@ class Head(NamedTuple):
         return torch.autocast(self.hidden.device.type, self.hidden.dtype, cache_enabled=False)
 
 
-def head_of(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Head | str:
+def _first_rows(parameter: Tensor, count: int | None) -> Tensor:
+    """Always a view, which keeps the data for the backward after ZeRO-3 has taken it away."""
+    # The backward of a slice copies the gradient, even if the slice leaves nothing out.
+    is_whole = count is None or count >= len(parameter)
+    return parameter.view_as(parameter) if is_whole else parameter[:count]
+
+
+def head_of(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, classes: int | None = None
+) -> Head | str:
     """The operands for a call within `casting`, or the reason to leave them to TRL."""
-    # ZeRO-3 soon takes the parameters' data away. A view keeps it for the backward.
-    weight, bias = weight.view_as(weight), None if bias is None else bias.view_as(bias)
+    weight, bias = (
+        _first_rows(weight, classes),
+        None if bias is None else _first_rows(bias, classes),
+    )
     if hidden.element_size() == 2 or torch.is_autocast_enabled(hidden.device.type):
         return Head(hidden, weight, bias)
     if weight.dtype == hidden.dtype:

@@ -58,7 +58,7 @@ _PATCHES = (
         internals.DISTILLATION_MODULE,
         partial(internals.replace_divergence, serve=serve_divergence),
         "the distillation trainer",
-        releases="1.16 to 1.20",
+        releases="1.16 to 1.21",
     ),
     _patch(
         internals.GKD_MODULE,
