@@ -49,7 +49,8 @@ def is_generating(keywords: dict[str, Any]) -> bool:
     if torch.is_grad_enabled() or keywords.get("labels") is not None:
         return False
     kept = keywords.get("logits_to_keep")
-    return keywords.get("past_key_values") is not None or (type(kept) is int and kept == 1)
+    cache = keywords.get("cache", keywords.get("past_key_values"))  # its new and old names
+    return cache is not None or (type(kept) is int and kept == 1)
 
 
 def install(model: Any, options: Options) -> None:
