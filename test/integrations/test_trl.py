@@ -89,6 +89,20 @@ def test_rows_that_pad_the_head_are_never_read(device, rows, softcap):
     assert_gradients_near(got[:2], expected[:2], tensors, 2e-5)
 
 
+def test_support_may_name_rows_that_pad_the_head(device):
+    tensors, targets = operands(device)
+    rows = CLASSES - 8
+    support = torch.randint(rows, (TOKENS, 4), device=device)
+    support[:, 0], support[:, 1] = targets % rows, rows
+    answers = []
+    for turn in (switch.enable, switch.disable):
+        turn()
+        answers.append(ask(tensors, targets % rows, support=support, rows=rows)[:1])
+    assert flashloss.stats()["trl"] == {"fused": 1, "fallbacks": {}}
+    assert_near(*answers, 2e-5)
+    assert_gradients_near(*answers, tensors, 2e-5)
+
+
 def test_scored_classes_with_padding_and_repeats(device):
     tensors, targets = operands(device)
     scored = torch.randint(CLASSES, (TOKENS, 4), device=device)

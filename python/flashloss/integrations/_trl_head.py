@@ -129,7 +129,7 @@ def _log_probs(request: Request, index: Tensor) -> Tensor:
 def _within_support(request: Request, support: Tensor) -> dict[str, Tensor]:
     """The log-probabilities among the target and the set of its support's classes."""
     targets, support = request.targets[:, None], support.sort().values
-    is_rival = (support >= 0) & (support != targets)
+    is_rival = (support >= 0) & (support < len(request.weight)) & (support != targets)
     is_rival[:, 1:] &= support[:, 1:] != support[:, :-1]
     scored = support[:, :0] if request.score_ids is None else request.score_ids
     parts = targets, support.where(is_rival, -1), scored
