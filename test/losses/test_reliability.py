@@ -15,6 +15,7 @@ import torch.nn.functional as F
 import flashloss
 import reference
 from comparison import assert_all_close, assert_close, assert_same_bits, forbidding_syncs
+from memory import settled_gpu_bytes
 from problems import (
     PATHS,
     all_options,
@@ -272,7 +273,7 @@ def test_ten_thousand_steps_hold_no_more_memory(device, override):
     def memory_after(count):
         for step in itertools.islice(itertools.cycle(steps), count):
             step()
-        return resident_bytes(), torch.cuda.memory_allocated() if device == "cuda" else 0
+        return resident_bytes(), settled_gpu_bytes() if device == "cuda" else 0
 
     with one_pass():
         host_before, gpu_before = memory_after(1000)

@@ -17,19 +17,19 @@ class Footprint(NamedTuple):
 
 
 @torch.enable_grad()
-def await_autograds_thread():
-    """On CUDA, a backward may return while that thread still holds its results."""
+def settled_gpu_bytes():
+    """Waits for autograd's thread, which may hold a backward's results after it has returned."""
     empty = torch.empty(0, device="cuda", requires_grad=True)
     torch.autograd.grad(empty.neg(), empty, empty.detach())
+    return requested_bytes()
 
 
 def footprint_on(device, function):
     results = []
     if device == "cuda":
-        before = requested_bytes()
+        before = settled_gpu_bytes()
         peak = peak_bytes(lambda: results.append(function()))
-        await_autograds_thread()
-        return Footprint(peak, requested_bytes() - before)
+        return Footprint(peak, settled_gpu_bytes() - before)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         results.append(function())
     events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
