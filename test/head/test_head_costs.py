@@ -7,6 +7,7 @@ import flashloss
 import reference
 from comparison import assert_all_close, assert_close, assert_same_bits, peak_bytes
 from gemms import multiplications, require_own_gemm
+from memory import settled_gpu_bytes
 from problems import (
     DTYPES,
     dtype_name,
@@ -217,8 +218,8 @@ def test_no_more_is_held_for_the_backward_than_is_allowed(cuda, dtype, allowed, 
     options = UNREDUCED | {"chunk_size": 512}
     step_bytes(*tensors, **options)  # so that no guess is left from another test
     limit = allowed if allowed is None else int(allowed * logits_bytes)
-    before = torch.cuda.memory_allocated()
+    before = settled_gpu_bytes()
     losses = flashloss.linear_cross_entropy(*tensors, max_saved_bytes=limit, **options)
-    assert (torch.cuda.memory_allocated() - before) / logits_bytes == pytest.approx(held, abs=0.1)
+    assert (settled_gpu_bytes() - before) / logits_bytes == pytest.approx(held, abs=0.1)
     losses.sum().backward()
-    assert torch.cuda.memory_allocated() - before < logits_bytes / 10
+    assert settled_gpu_bytes() - before < logits_bytes / 10

@@ -75,11 +75,10 @@ def test_setting_turns_it_off():
     assert flashloss.stats()["transformers"]["fused"] == 1
 
 
-@pytest.mark.parametrize("use_cache, logits_to_keep", [(False, 1), (True, 1), (True, 0)])
-def test_generation_is_untouched(use_cache, logits_to_keep):
+@pytest.mark.parametrize("given", [{"use_cache": False}, {}, {"logits_to_keep": 0}], ids=str)
+def test_generation_is_untouched(given):
     model, tokens = make_model().eval(), torch.randint(100, (40, 9))
-    options = {"max_new_tokens": 3, "do_sample": False, "use_cache": use_cache}
-    options |= {} if logits_to_keep else {"logits_to_keep": 0}  # `generate` passes 1 by itself
+    options = {"max_new_tokens": 3, "do_sample": False, "use_cache": True} | given
     with switched_on():
         ours = model.generate(tokens, **options)
     assert counters() == {"fused": 0, "fallbacks": {}}

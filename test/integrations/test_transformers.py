@@ -7,7 +7,7 @@ import torch
 
 import flashloss
 import reference
-from comparison import assert_all_close
+from comparison import assert_all_close, forbidding_syncs, peak_bytes
 from flashloss.integrations.transformers import causal_lm_loss, fuse_head
 from language_models import (
     CONFIGS,
@@ -56,14 +56,11 @@ def test_causal_lm_loss_rejects_labels_that_do_not_fit():
 def test_causal_lm_loss_neither_copies_the_logits_nor_syncs(cuda):
     logits = normal((4, 257, 32000), torch.bfloat16, cuda).requires_grad_()
     labels, count = labels_for(logits, 2), torch.tensor(900, device=cuda)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        torch.autograd.grad(causal_lm_loss(logits, labels, 32000, count), logits)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert torch.cuda.max_memory_allocated() - before < 1.1 * logits.nbytes
+    with forbidding_syncs():
+        peak = peak_bytes(
+            lambda: torch.autograd.grad(causal_lm_loss(logits, labels, 32000, count), logits)
+        )
+    assert peak < 1.1 * logits.nbytes
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
@@ -91,10 +88,8 @@ def test_fused_head_never_holds_the_logits(cuda):
     model = fuse_head(make_model("gemma2", cuda))
     model.resize_token_embeddings(1 << 17, mean_resizing=False)
     tokens = torch.randint(1 << 17, (512, 64), device=cuda)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    model(input_ids=tokens, labels=tokens).loss.backward()
-    assert torch.cuda.max_memory_allocated() - before < tokens.numel() * (1 << 17) * 4 / 4
+    peak = peak_bytes(lambda: model(input_ids=tokens, labels=tokens).loss.backward())
+    assert peak < tokens.numel() * (1 << 17) * 4 / 4
 
 
 @pytest.mark.parametrize("change", [with_causal_lm_loss, fused_copy])

@@ -231,7 +231,7 @@ def test_recovery_after_running_out_of_memory(cuda, loss, guessing):
     x = torch.full((2048, 8192), 0.5, device=cuda, requires_grad=True)
     target = x.detach() if loss in POINTWISE_LOSSES else labels_for(x)
     torch.cuda.empty_cache()
-    before, hoard = torch.cuda.memory_allocated(), []
+    before, hoard = settled_gpu_bytes(), []
     total = torch.cuda.get_device_properties(cuda).total_memory
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 32 * MIB) / total)
     try:
@@ -248,7 +248,7 @@ def test_recovery_after_running_out_of_memory(cuda, loss, guessing):
         hoard.clear()
         torch.cuda.set_per_process_memory_fraction(1.0)
     gc.collect()
-    assert torch.cuda.memory_allocated() <= before
+    assert settled_gpu_bytes() <= before
     check(loss, *small_problem(loss, torch.float32, cuda))
 
 

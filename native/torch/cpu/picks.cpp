@@ -10,9 +10,8 @@ void picks(const core::PicksCall& given) {
   core::PicksCall call = given;
   call.load_scaling();
   const auto run = [&]<class Real>(core::Type<Real>) {
-    const int64_t turns = call.samples.count * call.turns_per_row();
     const int64_t piece = core::divide_up(kPieceElements, call.picks + 16);
-    at::parallel_for(0, turns, piece, [&](int64_t place, int64_t end) {
+    at::parallel_for(0, call.turns(), piece, [&](int64_t place, int64_t end) {
       for (; place < end; ++place) core::Pick<LaneMath<Real>>(call, place).run();
     });
   };

@@ -51,6 +51,7 @@ struct PicksCall : CrossEntropyCall {
   FLASHLOSS_INLINE int64_t turns_per_row() const {
     return restoring_turns ? restoring_turns : picks;
   }
+  FLASHLOSS_INLINE int64_t turns() const { return samples.count * turns_per_row(); }
 };
 
 // A row's exponential e is to become e * (plain + per_log * (log2(e) - top)) * 2^power.

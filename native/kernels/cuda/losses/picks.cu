@@ -16,8 +16,7 @@ template <class Math>
 __global__ void __launch_bounds__(kBlockThreads)
     each_pick(const __grid_constant__ core::PicksCall given) {
   const core::PicksCall& call = with_scaling_loaded<true>(given);
-  for (int64_t place = grid_thread(); place < call.samples.count * call.turns_per_row();
-       place += grid_threads()) {
+  for (int64_t place = grid_thread(); place < call.turns(); place += grid_threads()) {
     core::Pick<Math>(call, place).run();
   }
 }
@@ -102,8 +101,7 @@ void launch_picks(const Launch& launch, const core::PicksCall& call) {
     return;
   }
   core::visit_floating(call.logits.dtype, [&]<class T>(core::Type<T>) {
-    const int64_t turns = call.samples.count * call.turns_per_row();
-    const int grid = full_grid(core::divide_up(turns, kBlockThreads));
+    const int grid = full_grid(core::divide_up(call.turns(), kBlockThreads));
     each_pick<core::MathFor<T>><<<grid, kBlockThreads, 0, launch.stream>>>(call);
   });
 }
