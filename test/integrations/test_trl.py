@@ -183,6 +183,16 @@ def test_frozen_head_in_float32_peaks_no_higher_than_trls(dtype, device):
     assert peak <= peak_bytes_on(device, step)
 
 
+@pytest.mark.parametrize("tokens", [0, 1, 2, 3, 5])
+def test_frozen_head_with_fewer_logits_in_trls_tile_than_in_a_row(tokens, device):
+    (hidden, weight, bias), targets = operands(device, tokens=tokens)
+    tensors = hidden, weight.detach(), bias.detach()
+    got, expected = ask(tensors, targets)[:2], exact(tensors, targets)[:2]
+    assert_near(got, expected, 2e-5)
+    assert_gradients_near(got, expected, [hidden], 2e-5)
+    assert flashloss.stats()["trl"] == {"fused": 1, "fallbacks": {}}
+
+
 def test_batch_without_a_label_gives_zero_gradients(device):
     tensors, targets = operands(device, tokens=0)
     got = ask(tensors, targets)

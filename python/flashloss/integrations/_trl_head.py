@@ -70,8 +70,8 @@ def _chunk_size(head: Head, tokens: int, rows_of_trl: int) -> int | None:
     so, since it needs no float32 sum and saves a GEMM.
     """
     if not head.weight.requires_grad:
-        rows = rows_of_trl - 1  # which leaves room for our summaries of the tokens
-        return rows // 128 * 128 or max(rows, 1)
+        rows = max(rows_of_trl - 1, 1)  # which leaves room for our summaries of the tokens
+        return rows // 128 * 128 or rows
     fitting = 2**30 // (len(head.weight) * head.hidden.element_size())
     return None if tokens <= fitting else max(fitting // 512, 1) * 256
 
