@@ -83,7 +83,7 @@ def test_dino(normal):
 
     student, teacher = F.normalize(normal(2, 12, 16), dim=-1)
     heads = F.normalize(normal(2, 200, 16), dim=-1)
-    assert_same_loss("dino", formula, [student, heads[0]], teacher, heads[1], normal(200) / 10)
+    assert_same_loss("dino", formula, [student, heads[0]], teacher, heads[1], normal(1, 200) / 10)
 
 
 def test_weighted_denoising(normal):
