@@ -1,6 +1,7 @@
 """Megatron-Core's GPT model with our output processor, beside its own loss."""
 
 import contextlib
+import functools
 import itertools
 from unittest import mock
 
@@ -121,7 +122,7 @@ def negative_labels_count_for_nothing(device):
     model(**inputs, output_processor=output_processor).sum().backward()
     assert_same_step(gradients_of(model), expected)
 
-    model.output_layer.forward = model.output_layer.forward
+    model.output_layer.forward = functools.partial(model.output_layer.forward)
     with pytest.warns(UserWarning, match="a forward of its own"):
         model(**inputs, output_processor=output_processor).sum().backward()
     assert_same_step(gradients_of(model), expected)
@@ -150,6 +151,30 @@ def main_gradients_under_ddp(device):
     assert_same_step(step(output_processor=output_processor), expected)
 
 
+def pre_hook_may_change_the_weight(device):
+    def normalize(layer, arguments, keywords):
+        return arguments, keywords | {"weight": torch.nn.functional.normalize(layer.weight)}
+
+    model = gpt(device)
+    model.output_layer.register_forward_pre_hook(normalize, with_kwargs=True)
+    compare(model, device)
+
+
+def patches_of_the_heads_class_are_kept(device):
+    kind = tensor_parallel.ColumnParallelLinear
+    for name in ("forward", "_forward_impl"):
+        stock = getattr(kind, name)
+
+        @functools.wraps(stock)
+        def halved(*arguments, stock=stock, **keywords):
+            output = stock(*arguments, **keywords)
+            return (output[0] / 2, output[1]) if isinstance(output, tuple) else output / 2
+
+        with mock.patch.object(kind, name, halved):
+            reason = "the head is a ColumnParallelLinear with a forward of its own"
+            compare(gpt(device), device, reason)
+
+
 def what_stays_with_megatron(device):
     class Capped(GPTModel):
         def _scale_logits(self, logits):
@@ -167,10 +192,12 @@ def what_stays_with_megatron(device):
         def compute_language_model_loss(self, labels, logits):
             return super().compute_language_model_loss(labels, logits).square()
 
-    def with_smoothing(logits, labels, group):
+    smoothed, hooked = gpt(device), gpt(device)
+
+    @functools.wraps(smoothed.vocab_parallel_cross_entropy)
+    def with_smoothing(logits, labels, group, **unused):
         return tensor_parallel.vocab_parallel_cross_entropy(logits, labels, 0.1, group)
 
-    smoothed, hooked = gpt(device), gpt(device)
     smoothed.vocab_parallel_cross_entropy = with_smoothing
     hooked.output_layer.register_forward_hook(lambda layer, input, output: (output[0] * 2, None))
     invariant, under_fsdp = gpt(device), gpt(device, kind=with_mtp, mtp_num_layers=1)
@@ -218,6 +245,8 @@ def run_checks(device):
         megatrons_other_cross_entropies_are_served,
         negative_labels_count_for_nothing,
         main_gradients_under_ddp,
+        pre_hook_may_change_the_weight,
+        patches_of_the_heads_class_are_kept,
         what_stays_with_megatron,
     ):
         with noting(f"{check.__name__} on rank {dist.get_rank()}"):

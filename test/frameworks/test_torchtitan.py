@@ -1,5 +1,6 @@
 """torchtitan's training engine with our loss, beside its own chunked one."""
 
+import functools
 import os
 from unittest import mock
 
@@ -146,6 +147,22 @@ def sum_in_the_head(model):
     model.norm.sharding_config.out_dst_shardings = None
 
 
+def patches_of_the_heads_class_are_kept():
+    from torchtitan.models.common.linear import Linear
+
+    reason = "the head has a forward of its own"
+    for name in ("forward", "_linear"):
+        stock = getattr(Linear, name)
+
+        @functools.wraps(stock)
+        def halved(layer, *arguments, stock=stock):
+            output = stock(layer, *arguments)
+            return output / 2 if layer.out_features == CLASSES else output
+
+        with mock.patch.object(Linear, name, halved), pytest.warns(UserWarning, match=reason):
+            compare(reason, tensor_parallel_degree=2)
+
+
 def run_checks(device):
     os.environ["LOCAL_RANK"] = "0"
     use_the_cpu()
@@ -164,6 +181,7 @@ def run_checks(device):
     with pytest.warns(UserWarning, match=reason):
         options = {"tensor_parallel_degree": 2, "enable_sequence_parallel": False}
         compare(reason, change_model=sum_in_the_head, **options)
+    patches_of_the_heads_class_are_kept()
 
 
 def test_beside_torchtitans_loss(tmp_path, monkeypatch):

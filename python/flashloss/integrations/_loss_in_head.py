@@ -22,6 +22,12 @@ def forward_replaced(head: nn.Module, forward: Callable[..., Any]) -> Iterator[N
             head.forward = own
 
 
+def is_written_in(package: str, function: Any) -> bool:
+    """Goes by the globals, because `functools.wraps` gives a patch the original's `__module__`."""
+    module: str = getattr(function, "__globals__", {}).get("__name__", "")
+    return f"{module}.".startswith(f"{package}.")
+
+
 def hook_obstacle(head: nn.Module) -> str | None:
     """FSDP's hooks take any output. Another might take the loss for the logits."""
     for hook in hooks_on_output(head):

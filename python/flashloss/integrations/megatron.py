@@ -11,7 +11,7 @@ from .. import distributed
 from .._losses.log_probs import linear_log_probs
 from .._runtime.devices import device_obstacle
 from .._runtime.stats import count_fallback, count_fused
-from ._loss_in_head import forward_replaced, hook_obstacle
+from ._loss_in_head import forward_replaced, hook_obstacle, is_written_in
 
 __all__ = ["output_processor"]
 
@@ -47,12 +47,16 @@ def output_processor(
             "To get the logits, call the model without it"
         )
     weight = output_layer.weight if output_weight is None else output_weight
+    call_head = partial(
+        output_layer,
+        hidden_states,
+        weight=output_weight,
+        runtime_gather_output=runtime_gather_output,
+    )
     reason = _loss_obstacle(compute_language_model_loss, scale_logits)
     if reason := reason or _head_obstacle(output_layer, weight, config):
         count_fallback("megatron", reason, f"output_processor computes the logits: {reason}")
-        logits, _ = output_layer(
-            hidden_states, weight=output_weight, runtime_gather_output=runtime_gather_output
-        )
+        logits, _ = call_head()
         losses = compute_language_model_loss(labels, scale_logits(logits))
         # Megatron gives a negative label the log-sum-exp. A model's own loss may have any form.
         is_per_token = _is_stock(compute_language_model_loss)
@@ -65,15 +69,13 @@ def output_processor(
         weight.zero_out_wgrad = True  # type: ignore[union-attr]
     scale = config.mup_output_mult if config.use_mup else 1.0
     # DDP waits for the weight's all-gather in a hook before the layer's forward.
-    with forward_replaced(output_layer, partial(_losses, output_layer, weight, labels.T, scale)):
-        return output_layer(hidden_states).T.contiguous()
+    with forward_replaced(output_layer, partial(_losses, output_layer, labels.T, scale)):
+        return call_head().T.contiguous()
 
 
 def _is_stock(method: Any) -> bool:
     """Whether it is `LanguageModule`'s, which neither a subclass nor a patch has replaced."""
-    from megatron.core.models.common.language_module import language_module
-
-    return getattr(method, "__globals__", None) is vars(language_module)
+    return is_written_in("megatron.core.models.common.language_module.language_module", method)
 
 
 def _loss_obstacle(loss: Any, scale_logits: Any) -> str | None:
@@ -83,8 +85,7 @@ def _loss_obstacle(loss: Any, scale_logits: Any) -> str | None:
         return "the model has a loss of its own"
     kernel = loss.__self__.vocab_parallel_cross_entropy
     kernel = kernel.func if isinstance(kernel, partial) else kernel
-    package = getattr(kernel, "__module__", "").partition(".")[0]
-    if package != "megatron" or getattr(kernel, "__name__", None) not in _PLAIN_CROSS_ENTROPIES:
+    if not is_written_in("megatron", kernel) or kernel.__name__ not in _PLAIN_CROSS_ENTROPIES:
         return "the model has a cross entropy of its own"
     return None
 
@@ -92,7 +93,11 @@ def _loss_obstacle(loss: Any, scale_logits: Any) -> str | None:
 def _head_obstacle(layer: Any, weight: Tensor, config: Any) -> str | None:
     from megatron.core.tensor_parallel import ColumnParallelLinear
 
-    if type(layer) is not ColumnParallelLinear or "forward" in vars(layer):
+    is_plain = type(layer) is ColumnParallelLinear and all(
+        is_written_in(ColumnParallelLinear.__module__, method)
+        for method in (layer.forward, layer._forward_impl)
+    )
+    if not is_plain:
         return f"the head is a {type(layer).__name__} with a forward of its own"
     if config.defer_embedding_wgrad_compute:
         return "defer_embedding_wgrad_compute needs the logits' gradient"
@@ -108,9 +113,13 @@ def _head_obstacle(layer: Any, weight: Tensor, config: Any) -> str | None:
     return hook_obstacle(layer) or device_obstacle(weight.device)
 
 
-def _losses(layer: Any, weight: Tensor, labels: Tensor, scale: float, hidden: Tensor) -> Tensor:
+def _losses(
+    layer: Any, labels: Tensor, scale: float, hidden: Tensor, weight: Tensor | None, **unused: Any
+) -> Tensor:
+    """Stands for the layer's forward, whose hooks may have changed the arguments."""
     from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 
+    weight = layer.weight if weight is None else weight
     options: dict[str, Any] = {
         "linear_bias": None if layer.skip_bias_add else layer.bias,
         "logit_scale": scale,

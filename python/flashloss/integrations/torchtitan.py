@@ -1,5 +1,6 @@
 """A loss for torchtitan that runs the head too: `config.loss = FusedHeadLoss.Config(...)`."""
 
+import inspect
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from .. import distributed
 from .._losses.class_losses import linear_cross_entropy
 from .._runtime.devices import device_obstacle
 from .._runtime.stats import count_fallback, count_fused
-from ._loss_in_head import forward_replaced, hook_obstacle
+from ._loss_in_head import forward_replaced, hook_obstacle, is_written_in
 
 __all__ = ["FusedHeadLoss"]
 
@@ -57,6 +58,8 @@ class FusedHeadLoss(ChunkedLossWrapper):
         kind = next(each for each in type(head).__mro__ if not issubclass(each, FSDPModule))
         if kind is not Linear or head.num_linears != 1:
             return f"the head is a {kind.__name__}, and no single plain Linear"
+        if _is_patched(head):
+            return "the head has a forward of its own"
         if not _has_usual_sharding(head):
             return "the head has a sharding of its own"
         if not isinstance(pred, Tensor) or hasattr(pred, "placements"):
@@ -75,6 +78,14 @@ class _Summed(BaseLoss):
 
     def __init__(self, config: Config) -> None:
         self.fn = lambda loss, labels: loss
+
+
+def _is_patched(head: Any) -> bool:
+    if not is_written_in("torchtitan", head.forward):
+        return True
+    # Sharding wraps the forward that the head had, which the wrapper knows as `fn`.
+    inner = inspect.getclosurevars(head.forward).nonlocals.get("fn", head.forward)
+    return not all(is_written_in(Linear.__module__, each) for each in (inner, head._linear))
 
 
 def _has_usual_sharding(head: Any) -> bool:
