@@ -151,17 +151,27 @@ def main_gradients_under_ddp(device):
     assert_same_step(step(output_processor=output_processor), expected)
 
 
-def pre_hook_may_change_the_weight(device):
+def pre_hook_may_change_the_arguments(device):
     def normalize(layer, arguments, keywords):
         return arguments, keywords | {"weight": torch.nn.functional.normalize(layer.weight)}
 
-    model = gpt(device)
-    model.output_layer.register_forward_pre_hook(normalize, with_kwargs=True)
-    compare(model, device)
+    def input_by_keyword(layer, arguments, keywords):
+        return (), {"input_": arguments[0]}
+
+    for hook in (normalize, input_by_keyword):
+        model = gpt(device)
+        model.output_layer.register_forward_pre_hook(hook, with_kwargs=True)
+        compare(model, device)
 
 
-def patches_of_the_heads_class_are_kept(device):
+def patches_of_the_head_are_kept(device):
     kind = tensor_parallel.ColumnParallelLinear
+    reason = "the head is a ColumnParallelLinear with a forward of its own"
+    model = gpt(device)
+    model.other_head = gpt(device).output_layer
+    model.other_head.weight.data.mul_(2)
+    model.output_layer.forward = model.other_head.forward
+    compare(model, device, reason)
     for name in ("forward", "_forward_impl"):
         stock = getattr(kind, name)
 
@@ -171,7 +181,6 @@ def patches_of_the_heads_class_are_kept(device):
             return (output[0] / 2, output[1]) if isinstance(output, tuple) else output / 2
 
         with mock.patch.object(kind, name, halved):
-            reason = "the head is a ColumnParallelLinear with a forward of its own"
             compare(gpt(device), device, reason)
 
 
@@ -245,8 +254,8 @@ def run_checks(device):
         megatrons_other_cross_entropies_are_served,
         negative_labels_count_for_nothing,
         main_gradients_under_ddp,
-        pre_hook_may_change_the_weight,
-        patches_of_the_heads_class_are_kept,
+        pre_hook_may_change_the_arguments,
+        patches_of_the_head_are_kept,
         what_stays_with_megatron,
     ):
         with noting(f"{check.__name__} on rank {dist.get_rank()}"):

@@ -28,6 +28,14 @@ def is_written_in(package: str, function: Any) -> bool:
     return f"{module}.".startswith(f"{package}.")
 
 
+def is_unpatched(head: nn.Module, kind: type, *methods: Any) -> bool:
+    """Whether the methods are those that the module of `kind` defines, and are bound to `head`."""
+    return all(
+        is_written_in(kind.__module__, method) and getattr(method, "__self__", None) is head
+        for method in methods
+    )
+
+
 def hook_obstacle(head: nn.Module) -> str | None:
     """FSDP's hooks take any output. Another might take the loss for the logits."""
     for hook in hooks_on_output(head):

@@ -11,7 +11,7 @@ from .. import distributed
 from .._losses.log_probs import linear_log_probs
 from .._runtime.devices import device_obstacle
 from .._runtime.stats import count_fallback, count_fused
-from ._loss_in_head import forward_replaced, hook_obstacle, is_written_in
+from ._loss_in_head import forward_replaced, hook_obstacle, is_unpatched, is_written_in
 
 __all__ = ["output_processor"]
 
@@ -93,12 +93,11 @@ def _loss_obstacle(loss: Any, scale_logits: Any) -> str | None:
 def _head_obstacle(layer: Any, weight: Tensor, config: Any) -> str | None:
     from megatron.core.tensor_parallel import ColumnParallelLinear
 
-    is_plain = type(layer) is ColumnParallelLinear and all(
-        is_written_in(ColumnParallelLinear.__module__, method)
-        for method in (layer.forward, layer._forward_impl)
-    )
-    if not is_plain:
-        return f"the head is a {type(layer).__name__} with a forward of its own"
+    kind = type(layer)
+    if kind is not ColumnParallelLinear or not is_unpatched(
+        layer, kind, layer.forward, layer._forward_impl
+    ):
+        return f"the head is a {kind.__name__} with a forward of its own"
     if config.defer_embedding_wgrad_compute:
         return "defer_embedding_wgrad_compute needs the logits' gradient"
     if config.batch_invariant_mode:
@@ -114,16 +113,24 @@ def _head_obstacle(layer: Any, weight: Tensor, config: Any) -> str | None:
 
 
 def _losses(
-    layer: Any, labels: Tensor, scale: float, hidden: Tensor, weight: Tensor | None, **unused: Any
+    layer: Any,
+    labels: Tensor,
+    scale: float,
+    input_: Tensor,
+    weight: Tensor | None = None,
+    *,
+    output_dtype: torch.dtype | None = None,
+    **unused: Any,
 ) -> Tensor:
-    """Stands for the layer's forward, whose hooks may have changed the arguments."""
+    """Stands for the layer's forward, and takes its arguments, which a hook may have changed."""
     from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 
-    weight = layer.weight if weight is None else weight
+    hidden, weight = input_, layer.weight if weight is None else weight
+    output_dtype = output_dtype or layer.output_dtype
     options: dict[str, Any] = {
         "linear_bias": None if layer.skip_bias_add else layer.bias,
         "logit_scale": scale,
-        "logits_dtype": torch.float32 if layer.output_dtype == torch.float32 else None,
+        "logits_dtype": torch.float32 if output_dtype == torch.float32 else None,
     }
     if len(weight) == layer.output_size:
         return 0 - linear_log_probs(hidden, weight, labels, **options)

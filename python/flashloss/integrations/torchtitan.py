@@ -18,7 +18,7 @@ from .. import distributed
 from .._losses.class_losses import linear_cross_entropy
 from .._runtime.devices import device_obstacle
 from .._runtime.stats import count_fallback, count_fused
-from ._loss_in_head import forward_replaced, hook_obstacle, is_written_in
+from ._loss_in_head import forward_replaced, hook_obstacle, is_unpatched, is_written_in
 
 __all__ = ["FusedHeadLoss"]
 
@@ -85,7 +85,7 @@ def _is_patched(head: Any) -> bool:
         return True
     # Sharding wraps the forward that the head had, which the wrapper knows as `fn`.
     inner = inspect.getclosurevars(head.forward).nonlocals.get("fn", head.forward)
-    return not all(is_written_in(Linear.__module__, each) for each in (inner, head._linear))
+    return not is_unpatched(head, Linear, inner, head._linear)
 
 
 def _has_usual_sharding(head: Any) -> bool:
