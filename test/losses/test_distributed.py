@@ -18,7 +18,14 @@ from torch.distributed.tensor.parallel import loss_parallel
 
 import flashloss
 import reference
-from comparison import assert_all_close, assert_close, assert_same_bits, noting, poison
+from comparison import (
+    assert_all_close,
+    assert_close,
+    assert_same_bits,
+    forbidding_syncs,
+    noting,
+    poison,
+)
 from problems import DTYPES, REDUCTIONS, all_options, labels_for, lay_out, normal, probabilities_for
 from ranks import chunk_sizes, loopback_environment, my_span, run_on_ranks, sharded_as
 from routes import differentiate, random_upstream
@@ -323,9 +330,8 @@ def compiled(device):
 def no_host_sync(device):
     logits, target, _ = even_problem(device)
     options = all_options(logits) | {"normalizer": 3}
-    torch.cuda.set_sync_debug_mode("error")
-    sharded_cross_entropy(logits.requires_grad_(), target, **options).backward()
-    torch.cuda.set_sync_debug_mode("default")
+    with forbidding_syncs():
+        sharded_cross_entropy(logits.requires_grad_(), target, **options).backward()
     expected = reference.cross_entropy(logits, target, {"loss": 1.0}, **options)
     assert_close(logits.grad, expected["grad_input"])
 
